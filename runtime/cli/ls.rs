@@ -1,0 +1,40 @@
+//! `pinfold ls`.
+
+use super::Context;
+use super::output::{Out, describe_time, name_of, note, one_line};
+use crate::error::Result;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only sessions with this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = super::pair)]
+    label: Vec<(String, String)>,
+}
+
+pub fn ls(context: &Context, args: Args) -> Result<()> {
+    // One damaged session must not hide the others.
+    let readable = context.home.sessions().into_iter().filter_map(|session| {
+        session.status().inspect_err(|error| note(format_args!("cannot read {}: {error}", session.name()))).ok()
+    });
+    let mut sessions: Vec<_> =
+        readable.filter(|status| args.label.iter().all(|(key, value)| status.labels.get(key) == Some(value))).collect();
+    sessions.sort_by(|a, b| a.created.cmp(&b.created));
+    if context.json {
+        Out::new().json(&sessions);
+        return Ok(());
+    }
+    let rows = sessions.into_iter().map(|status| {
+        let labels: Vec<_> = status.labels.iter().map(|(key, value)| one_line(&format!("{key}={value}"))).collect();
+        vec![
+            status.session,
+            name_of(status.state),
+            status.step.to_string(),
+            describe_time(&status.created),
+            status.source.to_string(),
+            labels.join(" "),
+        ]
+    });
+    let heading = ["SESSION", "STATE", "STEPS", "STARTED", "SOURCE", "LABELS"].map(String::from).into();
+    Out::new().table(&[heading].into_iter().chain(rows).collect::<Vec<_>>());
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! The command line: one short file for each command, over the session client.
+
+mod budget;
+mod call;
+mod diff;
+mod doctor;
+mod exec;
+mod files;
+mod jobs;
+mod log;
+mod ls;
+mod output;
+mod relay;
+mod resume;
+mod rm;
+mod run;
+mod show;
+mod start;
+mod status;
+mod stop;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::error::{ErrorKind, Result};
+use crate::session::{self, Home};
+
+/// The exit status when the answer is no.
+const DECLINED: u8 = 1;
+/// The exit status when Pinfold itself failed or was misused.
+const FAILED: u8 = 125;
+
+/// Runs a coding agent's commands in an isolated container, under rules, limits and budgets, and records every action
+#[derive(Parser)]
+#[command(name = "pinfold", version, after_help = "SESSION is a session's name, or `last`.")]
+struct Cli {
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one command in a new session, and keep its trace and its changes
+    Run(run::Args),
+    /// Start a session, and print its name
+    Start(start::Args),
+    /// Run a command in a session
+    Exec(exec::Args),
+    /// Print a file of a session
+    Read(files::PathArgs),
+    /// Write standard input to a file of a session
+    Write(files::PathArgs),
+    /// Replace text in a file of a session
+    Edit(files::EditArgs),
+    /// List, read or end a session's background jobs
+    Jobs(jobs::Args),
+    /// List sessions
+    Ls(ls::Args),
+    /// Show a session's state, limits and budget
+    Status(status::Args),
+    /// Stop a session, and keep its work
+    Stop(stop::Args),
+    /// Start a stopped session again
+    Resume(resume::Args),
+    /// Remove a session and its trace
+    Rm(rm::Args),
+    /// List a session's steps
+    Log(log::Args),
+    /// Show one step in full
+    Show(show::Args),
+    /// Print a session's changes as a patch
+    Diff(diff::Args),
+    /// Spend from a session's counters, such as tokens
+    Charge(budget::Args),
+    /// Add to a session's budget
+    Extend(budget::Args),
+    /// Check what this host can enforce, and how to fix what it can't
+    Doctor,
+}
+
+/// What every command is given.
+struct Context {
+    home: Home,
+    json: bool,
+}
+
+pub fn main() -> ExitCode {
+    let is_supervisor = std::env::args_os().nth(1).is_some_and(|first| first == session::SUPERVISE);
+    let level = std::env::var("PINFOLD_LOG").ok().and_then(|level| level.parse().ok());
+    if let Some(level) = level.or(is_supervisor.then_some(tracing::Level::WARN)) {
+        tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
+    }
+    if is_supervisor {
+        return session::supervise()
+            .inspect_err(|error| tracing::error!("{error}"))
+            .map_or(FAILED.into(), |()| ExitCode::SUCCESS);
+    }
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { FAILED.into() } else { ExitCode::SUCCESS };
+        }
+    };
+    let json = cli.json;
+    let status = dispatch(cli).unwrap_or_else(|error| {
+        output::error(&error, json);
+        if error.kind == ErrorKind::Declined { DECLINED } else { FAILED }
+    });
+    status.into()
+}
+
+fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
+    let context = Context { home: Home::from_env()?, json };
+    // A call recovers its own session if need be, and must not pay for looking at all the others.
+    if !matches!(command, Command::Exec(_) | Command::Read(_) | Command::Write(_) | Command::Edit(_)) {
+        context.home.reclaim();
+    }
+    match command {
+        Command::Run(args) => return run::run(&context, args),
+        Command::Exec(args) => return exec::exec(&context, args),
+        Command::Read(args) => return files::read(&context, args),
+        Command::Write(args) => return files::write(&context, args),
+        Command::Edit(args) => return files::edit(&context, args),
+        Command::Doctor => return doctor::doctor(&context),
+        Command::Start(args) => start::start(&context, args),
+        Command::Jobs(args) => jobs::jobs(&context, args),
+        Command::Ls(args) => ls::ls(&context, args),
+        Command::Status(args) => status::status(&context, args),
+        Command::Stop(args) => stop::stop(&context, args),
+        Command::Resume(args) => resume::resume(&context, args),
+        Command::Rm(args) => rm::rm(&context, args),
+        Command::Log(args) => log::log(&context, args),
+        Command::Show(args) => show::show(&context, args),
+        Command::Diff(args) => diff::diff(&context, args),
+        Command::Charge(args) => budget::post(&context, args, false),
+        Command::Extend(args) => budget::post(&context, args, true),
+    }
+    .map(|()| 0)
+}
+
+/// Reads `KEY=VALUE`.
+fn pair(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
+    pair.map(|(key, value)| (key.into(), value.into())).ok_or_else(|| "expected NAME=VALUE".into())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_commands_are_well_formed() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
+    }
+}

@@ -1,0 +1,166 @@
+//! Printing. Recorded text is escaped on its way to a terminal.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+
+use serde::Serialize;
+
+use crate::error::Error;
+use crate::policy::{Denial, DenialKind, Span, Tool};
+use crate::text::{Text, command_line, escape};
+use crate::trace::{Ending, Outcome};
+
+/// More refusals than this are left to `pinfold show`.
+const MOST_DENIALS: usize = 10;
+
+/// Standard output, buffered. When the reader goes away, as `head` does, the command ends quietly.
+pub struct Out(io::BufWriter<io::StdoutLock<'static>>);
+
+impl Out {
+    pub fn new() -> Self {
+        Self(io::BufWriter::new(io::stdout().lock()))
+    }
+
+    pub fn line(&mut self, text: impl Display) {
+        self.raw(format!("{}\n", escape(text.to_string().as_bytes(), "\n\t")).as_bytes());
+    }
+
+    pub fn field(&mut self, name: &str, value: impl Display) {
+        self.line(format_args!("{:<12}{value}", format!("{name}:")));
+    }
+
+    pub fn json(&mut self, value: &impl Serialize) {
+        let written =
+            serde_json::to_writer(&mut self.0, value).map_err(io::Error::from).and_then(|()| self.0.write_all(b"\n"));
+        check(written);
+    }
+
+    /// A program's output or a file's content: exact in a pipe, and inert on a terminal.
+    pub fn content(&mut self, bytes: &[u8]) {
+        if self.0.get_ref().is_terminal() { self.raw(inert(bytes).as_bytes()) } else { self.raw(bytes) }
+    }
+
+    /// Rows in aligned columns.
+    pub fn table(&mut self, rows: &[Vec<String>]) {
+        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+        for row in rows {
+            let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:<width$}")).collect();
+            self.line(cells.join("  ").trim_end());
+        }
+    }
+
+    fn raw(&mut self, bytes: &[u8]) {
+        check(self.0.write_all(bytes));
+    }
+}
+
+impl Write for Out {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.content(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+impl Drop for Out {
+    fn drop(&mut self) {
+        check(self.0.flush());
+    }
+}
+
+fn check(written: io::Result<()>) {
+    match written {
+        Ok(()) => {}
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => crate::sys::process::exit(128 + libc::SIGPIPE),
+        Err(error) => {
+            note(format_args!("cannot write the output: {error}"));
+            crate::sys::process::exit(super::FAILED.into());
+        }
+    }
+}
+
+pub fn inert(bytes: &[u8]) -> String {
+    escape(bytes, "\n\t").replace("\\r\n", "\n")
+}
+
+/// A message for people, on standard error.
+pub fn note(text: impl Display) {
+    let _ = io::stderr().write_all(format!("pinfold: {}\n", escape(text.to_string().as_bytes(), "\n")).as_bytes());
+}
+
+pub fn error(error: &Error, json: bool) {
+    note(format_args!("{error}{}", error.hint.as_ref().map(|hint| format!("\n  hint: {hint}")).unwrap_or_default()));
+    if json {
+        Out::new().json(&serde_json::json!({ "error": error }));
+    }
+}
+
+pub fn denials(session: &str, denials: &[Denial]) {
+    let mut distinct: Vec<&Denial> = Vec::new();
+    for denial in denials {
+        if !distinct.contains(&denial) {
+            distinct.push(denial);
+        }
+    }
+    distinct.iter().take(MOST_DENIALS).for_each(|denial| note(describe_denial(session, denial)));
+    if distinct.len() > MOST_DENIALS {
+        note(format_args!("and {} more refusals; `pinfold log {session}` lists them", distinct.len() - MOST_DENIALS));
+    }
+}
+
+pub fn describe_denial(session: &str, denial: &Denial) -> String {
+    let heading = if denial.kind == DenialKind::Limit { "over limit" } else { "refused" };
+    let rule = denial.rule.as_ref().map(|rule| match &denial.origin {
+        Some(origin) => format!("\"{rule}\" ({origin})"),
+        None => rule.clone(),
+    });
+    let reason = Some(denial.reason.replace("SESSION", session));
+    let fields = [("started by", &denial.started_by), ("rule", &rule), ("reason", &reason), ("hint", &denial.hint)];
+    let lines = fields
+        .into_iter()
+        .filter_map(|(name, value)| Some(format!("\n  {:<12}{}", format!("{name}:"), one_line(value.as_ref()?))));
+    format!("{heading}: {}{}", one_line(&denial.subject), lines.collect::<String>())
+}
+
+pub fn one_line(text: &str) -> String {
+    escape(text.as_bytes(), "")
+}
+
+pub fn describe_ending(ending: Ending) -> String {
+    match (ending.outcome, ending.signal) {
+        (Outcome::Exited, _) => format!("exit {}", ending.exit_code.unwrap_or(0)),
+        (Outcome::Signaled, Some(signal)) => {
+            nix::sys::signal::Signal::try_from(signal).map_or(format!("signal {signal}"), |signal| signal.to_string())
+        }
+        (outcome, _) => name_of(outcome),
+    }
+}
+
+/// A value's name in JSON, in plain words.
+pub fn name_of(value: impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|name| Some(name.as_str()?.replace('_', " "))).unwrap_or_default()
+}
+
+pub fn describe_duration(millis: f64) -> String {
+    match millis {
+        ..1000.0 => format!("{millis:.0}ms"),
+        ..60_000.0 => format!("{:.1}s", millis / 1000.0),
+        _ => Span::from_millis(millis as u64).to_string(),
+    }
+}
+
+pub fn describe_call(tool: Tool, argv: &[Text]) -> String {
+    match tool {
+        Tool::Exec => command_line(argv),
+        _ => format!("{} {}", tool.name(), command_line(argv)).trim_end().into(),
+    }
+}
+
+/// A recorded time, to the second.
+pub fn describe_time(time: &str) -> String {
+    format!("{}Z", time.split(['.', 'Z']).next().unwrap_or_default())
+}

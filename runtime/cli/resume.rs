@@ -1,0 +1,21 @@
+//! `pinfold resume`.
+
+use super::output::Out;
+use super::{Context, start};
+use crate::error::Result;
+
+#[derive(clap::Args)]
+pub struct Args {
+    session: String,
+    #[command(flatten)]
+    view: start::ViewArg,
+}
+
+pub fn resume(context: &Context, args: Args) -> Result<()> {
+    let session = context.home.session(&args.session)?;
+    session.resume(&args.view.options())?;
+    if context.json {
+        Out::new().json(&session.status()?);
+    }
+    Ok(())
+}

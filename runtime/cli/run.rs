@@ -1,0 +1,40 @@
+//! `pinfold run`: start, one call, stop.
+
+use super::output::{describe_duration, describe_ending, note};
+use super::{Context, call, exec, start};
+use crate::error::Result;
+use crate::session::Started;
+use crate::text::count;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    start: start::Args,
+    #[command(flatten)]
+    command: exec::Command,
+}
+
+pub fn run(context: &Context, args: Args) -> Result<u8> {
+    let request = args.command.request(context)?;
+    let Started { session, header, mut client } = args.start.start(context, true)?;
+    let made = call::make(&mut client, request)?;
+    let standing = client.stop(false);
+    let status = made.report(context);
+    let standing = standing?;
+    if !context.json {
+        let (name, delivery) = (session.name(), session.delivery(&header, standing.tree)?);
+        let changed = match (delivery.changes.len(), delivery.ignored.len()) {
+            (0, 0) => "no changes".into(),
+            (changes, 0) => count(changes, "change"),
+            (changes, ignored) => format!("{} ({ignored} more in ignored files)", count(changes, "change")),
+        };
+        let next = if delivery.changes.is_empty() {
+            format!("pinfold show {name} {}", made.answer.step)
+        } else {
+            format!("pinfold diff {name}")
+        };
+        let (ending, time) = (describe_ending(made.answer.ending), describe_duration(made.answer.duration_ms));
+        note(format_args!("{name}: {ending} after {time}, {changed}. Next: {next}"));
+    }
+    Ok(status)
+}

@@ -1,0 +1,125 @@
+//! `pinfold start`, and the options that it shares with `run`.
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use super::Context;
+use super::output::{Out, note};
+use crate::error::Result;
+use crate::session::{SessionName, StartOptions, Started};
+use crate::text::{count, some_of};
+use crate::trace::View;
+
+/// How often the progress of an import is redrawn, and how long it waits before it first appears.
+const REDRAW_MILLIS: u64 = 250;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// The session's name [default: made from the folder's]
+    #[arg(long, value_name = "NAME")]
+    name: Option<String>,
+    /// Where commands start. The source is the git repository that holds it, or the folder itself
+    #[arg(long, value_name = "FOLDER", default_value = ".")]
+    dir: PathBuf,
+    /// A policy file, or a built-in policy: default, minimal or readonly
+    #[arg(long, value_name = "NAME|FILE", default_value = "default")]
+    policy: String,
+    /// Allow a command on top of the policy, such as 'terraform plan'
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<String>,
+    /// A label for the trace and for `ls`
+    #[arg(long, value_name = "KEY=VALUE", value_parser = super::pair)]
+    label: Vec<(String, String)>,
+    /// The files that the session sees besides its workspace
+    #[arg(long, default_value = "host", value_parser = ["host"])]
+    image: String,
+    /// What makes the container
+    #[arg(long, default_value = "native", value_parser = ["native"])]
+    backend: String,
+    #[command(flatten)]
+    view: ViewArg,
+}
+
+#[derive(clap::Args)]
+pub struct ViewArg {
+    /// How the workspace is mounted. `auto` is an overlay where the file system can hold one
+    #[arg(long, env = "PINFOLD_VIEW", default_value = "auto", value_parser = ["auto", "overlay", "folder"])]
+    view: String,
+}
+
+impl ViewArg {
+    pub fn options(&self) -> StartOptions {
+        let view = match self.view.as_str() {
+            "overlay" => Some(View::Overlay),
+            "folder" => Some(View::Folder),
+            _ => None,
+        };
+        StartOptions { view, ..own_options(".") }
+    }
+}
+
+/// Options for a session that this very program supervises, even if its file is replaced meanwhile.
+pub fn own_options(dir: impl Into<PathBuf>) -> StartOptions {
+    StartOptions { via: "cli".into(), ..StartOptions::new("/proc/self/exe", dir) }
+}
+
+pub fn start(context: &Context, args: Args) -> Result<()> {
+    let Started { session, .. } = args.start(context, false)?;
+    if context.json {
+        Out::new().json(&session.status()?)
+    } else {
+        Out::new().line(session.name())
+    }
+    Ok(())
+}
+
+impl Args {
+    pub fn start(self, context: &Context, tied: bool) -> Result<Started> {
+        let (began, drawn_at) = (Instant::now(), Arc::new(AtomicU64::new(0)));
+        let (is_watched, last_drawn) = (std::io::stderr().is_terminal(), drawn_at.clone());
+        let progress = move |done, total| {
+            let now = began.elapsed().as_millis() as u64;
+            if is_watched
+                && last_drawn
+                    .fetch_update(Relaxed, Relaxed, |last| (now >= last + REDRAW_MILLIS).then_some(now))
+                    .is_ok()
+            {
+                let _ = write!(std::io::stderr(), "\rpinfold: copying the source: {done} of {total} files");
+            }
+        };
+        let started = context.home.start(&StartOptions {
+            name: self.name.map(|name| name.parse::<SessionName>()).transpose()?,
+            dir: self.dir,
+            policy: self.policy,
+            allow: self.allow,
+            labels: self.label.into_iter().collect(),
+            tied,
+            progress: Box::new(progress),
+            ..self.view.options()
+        });
+        if drawn_at.load(Relaxed) > 0 {
+            let _ = write!(std::io::stderr(), "\r\x1b[K");
+        }
+        let started = started?;
+        let (credentials, skipped) = (&started.header.left_out.credentials, &started.header.left_out.skipped);
+        if !credentials.is_empty() {
+            note(format_args!(
+                "hid {} named like credentials: {}\n  hint: list one in a policy's [workspace] show to let the session see it",
+                count(credentials.len(), "untracked file"),
+                some_of(credentials)
+            ));
+        }
+        if !skipped.is_empty() {
+            note(format_args!(
+                "left out {} (unreadable, or a socket, FIFO or device): {}",
+                count(skipped.len(), "file"),
+                some_of(skipped)
+            ));
+        }
+        Ok(started)
+    }
+}

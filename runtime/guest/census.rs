@@ -1,0 +1,173 @@
+//! The container's processes: which call each belongs to, and what they hold.
+//!
+//! A process's call is written in its `RLIMIT_LOCKS`. The kernel ignores that limit, children inherit
+//! it through `setsid` and double forks, and the syscall filter stops them from changing it.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use rustix::process::{Resource, Rlimit};
+
+use super::protocol::{Alive, Survey, Wanted};
+use crate::sys::{fs, process};
+use crate::text::Text;
+use crate::trace::CallId;
+
+/// Keeps the limit huge, for programs that look at it.
+const MARK_BASE: u64 = 1 << 62;
+
+pub fn mark_self(call: CallId) -> io::Result<()> {
+    let mark = Some(MARK_BASE + call);
+    Ok(rustix::process::setrlimit(Resource::Locks, Rlimit { current: mark, maximum: mark })?)
+}
+
+/// Every process but the guest, with its call.
+pub fn members() -> impl Iterator<Item = (i32, CallId)> {
+    let names = fs::open_trusted_folder("/proc".as_ref()).and_then(fs::list).unwrap_or_default();
+    let pids = names.into_iter().filter_map(|name| name.lossy().parse().ok()).filter(|&pid| pid != 1);
+    pids.filter_map(|pid| Some((pid, process::lock_limit(pid).ok()?.0.checked_sub(MARK_BASE)?)))
+}
+
+/// Some of `/proc/PID/stat`.
+pub struct Status {
+    pub name: Text,
+    pub is_zombie: bool,
+    pub ppid: i32,
+    /// Its own time, and that of the children that it has waited for.
+    pub cpu_ticks: u64,
+    pub threads: u64,
+    /// With the pid, this tells one process from every other.
+    pub started: u64,
+}
+
+impl Status {
+    pub fn of(pid: i32) -> Option<Self> {
+        let mut buffer = [0; 1024];
+        let length = rustix::io::read(std::fs::File::open(format!("/proc/{pid}/stat")).ok()?, &mut buffer).ok()?;
+        let line = &buffer[..length];
+        let (open, close) = (line.iter().position(|&byte| byte == b'(')?, line.iter().rposition(|&byte| byte == b')')?);
+        let fields: Vec<&str> = str::from_utf8(&line[close + 1..]).ok()?.split_ascii_whitespace().take(20).collect();
+        let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
+        Some(Self {
+            name: line[open + 1..close].into(),
+            is_zombie: *fields.first()? == "Z",
+            ppid: number(1)? as i32,
+            cpu_ticks: (11..15).filter_map(number).sum(),
+            threads: number(17)?,
+            started: number(19)?,
+        })
+    }
+}
+
+pub fn survey(wanted: Wanted, workspace: &Path) -> Survey {
+    let mut survey = Survey::default();
+    let mut files = OpenFiles { workspace, seen: HashSet::new(), mapped: HashSet::new(), on_disk: 0, in_memory: 0 };
+    let (mut ticks, mut folders) = (0, Vec::new());
+    for (pid, call) in members() {
+        let Some(status) = Status::of(pid) else { continue };
+        ticks += status.cpu_ticks;
+        survey.threads += status.threads;
+        let Some(folder) = live_folder(pid, &status) else { continue };
+        if wanted.files {
+            files.add_open(&folder);
+        }
+        if wanted.mappings {
+            files.add_mapped(&folder);
+        }
+        survey.processes.push(Alive { call, pid, name: status.name, memory: 0 });
+        folders.push(folder);
+    }
+    survey.cpu_ms =
+        process::cpu_of_ended_children().as_millis() as u64 + ticks * 1000 / rustix::param::clock_ticks_per_second();
+    survey.unlinked_bytes = files.on_disk;
+    survey.mapped = files.mapped.into_iter().collect();
+    if let Some(threshold) = wanted.memory_over {
+        let shm = rustix::fs::statvfs("/dev/shm").map_or(0, |shm| (shm.f_blocks - shm.f_bfree) * shm.f_frsize);
+        // Resident sizes are quick to read, but count a page again in each process that shares it.
+        for (file, private, shared) in
+            [("status", "RssAnon:", "RssShmem:"), ("smaps_rollup", "Pss_Anon:", "Pss_Shmem:")]
+        {
+            let (mut all_private, mut all_shared) = (0, 0);
+            for (process, folder) in survey.processes.iter_mut().zip(&folders) {
+                let text = std::fs::read(format!("{folder}/{file}")).unwrap_or_default();
+                let text = String::from_utf8_lossy(&text);
+                let bytes = |key| kilobytes(&text, key) * 1024;
+                let own = bytes(private) + bytes("VmSwap:") + bytes("SwapPss:");
+                process.memory = own + bytes(shared);
+                (all_private, all_shared) = (all_private + own, all_shared + bytes(shared));
+            }
+            survey.memory = all_private + all_shared.max(shm + files.in_memory);
+            if survey.memory <= threshold {
+                break;
+            }
+        }
+    }
+    survey
+}
+
+/// Where in `/proc` to read a process's memory and files. Once its first thread has ended, that is another's.
+fn live_folder(pid: i32, status: &Status) -> Option<String> {
+    if !status.is_zombie {
+        return Some(format!("/proc/{pid}"));
+    }
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).ok()?;
+    threads
+        .flatten()
+        .map(|thread| thread.file_name())
+        .find(|tid| *tid != *pid.to_string())
+        .map(|tid| format!("/proc/{}", tid.display()))
+}
+
+fn kilobytes(text: &str, key: &str) -> u64 {
+    text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok()).unwrap_or(0)
+}
+
+struct OpenFiles<'a> {
+    workspace: &'a Path,
+    seen: HashSet<(u64, u64)>,
+    mapped: HashSet<Text>,
+    on_disk: u64,
+    in_memory: u64,
+}
+
+impl OpenFiles<'_> {
+    fn add_open(&mut self, folder: &str) {
+        for fd in std::fs::read_dir(format!("{folder}/fd")).into_iter().flatten().flatten() {
+            let Some(file) = std::fs::metadata(fd.path()).ok().filter(|file| file.is_file()) else { continue };
+            let Ok(path) = std::fs::read_link(fd.path()) else { continue };
+            // The link's own mode is how the file was opened. A mapping that writes needs both rights.
+            if file.nlink() > 0 && fd.metadata().is_ok_and(|link| link.mode() & 0o600 == 0o600) {
+                self.note_mapped(&path);
+            } else if file.nlink() == 0 && self.seen.insert((file.dev(), file.ino())) {
+                if Text::from(path.as_path()).starts_with(b"/memfd:") {
+                    self.in_memory += file.blocks() * 512;
+                } else if !path.starts_with("/dev/shm") {
+                    self.on_disk += file.blocks() * 512;
+                }
+            }
+        }
+    }
+
+    fn add_mapped(&mut self, folder: &str) {
+        for line in std::fs::read(format!("{folder}/maps")).unwrap_or_default().split(|&byte| byte == b'\n') {
+            let mut fields = line.split(|&byte| byte == b' ');
+            if let (Some(range), Some([_, _, _, b's'])) = (fields.next(), fields.next()) {
+                // The link has the exact name, which this listing escapes, but it wants no leading zeroes.
+                let bounds: Vec<_> = str::from_utf8(range)
+                    .unwrap_or_default()
+                    .split('-')
+                    .map(|bound| bound.trim_start_matches('0'))
+                    .collect();
+                if let Ok(path) = std::fs::read_link(format!("{folder}/map_files/{}", bounds.join("-"))) {
+                    self.note_mapped(&path);
+                }
+            }
+        }
+    }
+
+    fn note_mapped(&mut self, path: &Path) {
+        self.mapped.extend(path.strip_prefix(self.workspace).ok().map(Text::from));
+    }
+}

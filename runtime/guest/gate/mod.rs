@@ -1,0 +1,275 @@
+//! The exec gate. Every exec in the session is held, judged, and then checked again once it has happened.
+//!
+//! The second check is what closes the race: another thread can rewrite the arguments, or swap the
+//! file, after the first. So the task is seized before it goes on, and stops before the new program's
+//! first instruction. If it is not then exactly what was judged, it is killed.
+
+mod attempt;
+mod catalog;
+mod identify;
+mod lineage;
+mod locate;
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use attempt::{Attempt, Expected, Request};
+use catalog::Catalog;
+use identify::Identifier;
+use lineage::{Lineage, Place};
+use locate::Locator;
+
+use super::protocol::{Question, Report, Setup};
+use super::task::Task;
+use super::uplink::Uplink;
+use crate::policy::{Decision, Denial, DenialKind, Program, Verdict};
+use crate::store::Id;
+use crate::sys::process::{self, Event};
+use crate::sys::ptrace;
+use crate::sys::seccomp::{Listener, Notification};
+use crate::text::{Text, command_line};
+use crate::trace::{CallId, Process};
+
+pub struct Gate<'a> {
+    setup: &'a Setup,
+    uplink: &'a Uplink,
+    locator: Locator,
+    catalog: Catalog,
+    lineage: Lineage,
+    /// Execs that are under way, by task.
+    seized: HashMap<i32, Exec>,
+    last_process: u64,
+    scripts_sent: HashSet<Id>,
+}
+
+/// An exec that is being judged.
+pub struct Exec {
+    pub call: CallId,
+    held: Notification,
+    argv: Vec<Text>,
+    attempt: Attempt,
+    place: Place,
+    rule: Option<String>,
+}
+
+/// An exec that can't go on yet.
+pub enum Waiting {
+    ForSupervisor(Box<Exec>, Question),
+    /// Another thread of its process is in the middle of an exec, which waits for every traced
+    /// thread to be reaped while it holds the lock that seizing needs.
+    ForSibling(Box<Exec>),
+}
+
+impl<'a> Gate<'a> {
+    pub fn new(setup: &'a Setup, uplink: &'a Uplink, workspace: BorrowedFd) -> io::Result<Self> {
+        let locator = Locator::new(workspace)?;
+        Ok(Self {
+            catalog: Catalog::new(setup, &locator),
+            setup,
+            uplink,
+            locator,
+            lineage: Lineage::default(),
+            seized: HashMap::new(),
+            last_process: setup.last_process,
+            scripts_sent: HashSet::new(),
+        })
+    }
+
+    /// Judges a held exec.
+    pub fn hold(&mut self, call: CallId, listener: &Listener, held: Notification, at: bool) -> Option<Waiting> {
+        let (argv, attempt) = match self.examine(&held, at) {
+            Ok(examined) => examined,
+            Err(error) => {
+                let _ = listener.fail(&held, error.raw_os_error().unwrap_or(libc::EACCES));
+                return None;
+            }
+        };
+        let mut exec =
+            Box::new(Exec { call, held, argv, attempt, place: self.lineage.place(call, held.tid), rule: None });
+        if let Some(reason) = exec.attempt.unknowable {
+            self.refuse(listener, *exec, Decision::Deny, unchecked(reason));
+            return None;
+        }
+        if let Some((verdict, program)) = self.refusal(&exec.attempt) {
+            let denial = verdict.denial(program, String::new())?;
+            self.refuse(listener, *exec, verdict.decision(), denial);
+            return None;
+        }
+        if exec.attempt.expected.is_none() {
+            let _ = listener.fail(&held, libc::ENOEXEC);
+            return None;
+        }
+        exec.rule = exec.attempt.programs.first().and_then(|program| self.setup.commands.decide(program).rule());
+        let rules = self.unpaid_rules(&mut exec);
+        if rules.is_empty() {
+            return self.release(listener, exec);
+        }
+        let subject = command_line(&exec.argv);
+        Some(Waiting::ForSupervisor(exec, Question::Count { rules, subject }))
+    }
+
+    /// Lets an allowed exec go on, under watch.
+    pub fn release(&mut self, listener: &Listener, exec: Box<Exec>) -> Option<Waiting> {
+        let tid = exec.held.tid;
+        let is_sibling =
+            |other: &i32| *other != tid && std::fs::exists(format!("/proc/{tid}/task/{other}")).unwrap_or(false);
+        if self.seized.keys().any(is_sibling) {
+            return Some(Waiting::ForSibling(exec));
+        }
+        // A task whose last exec failed may try again before it has been let go.
+        if self.seized.contains_key(&tid) || ptrace::seize(tid).is_ok() {
+            let _ = listener.proceed(&exec.held);
+            // If the exec fails there is no exec stop, and this one takes its place.
+            let _ = ptrace::interrupt(tid);
+            self.seized.insert(tid, *exec);
+        } else if self.setup.commands.debug {
+            // A debugger has it already.
+            let _ = listener.proceed(&exec.held);
+            self.record(*exec, tid, Decision::Allow, None);
+        } else {
+            self.refuse(listener, *exec, Decision::Deny, unchecked("the process could not be held for checking"));
+        }
+        None
+    }
+
+    pub fn refuse(&mut self, listener: &Listener, exec: Exec, decision: Decision, denial: Denial) {
+        if listener.fail(&exec.held, libc::EACCES).is_ok() {
+            let tid = exec.held.tid;
+            self.record(exec, tid, decision, Some(denial));
+        }
+    }
+
+    /// Acts on a stop or an exit of any task.
+    pub fn observe(&mut self, pid: i32, event: Event) {
+        let Event::Stopped { signal, ptrace_event } = event else {
+            self.seized.remove(&pid);
+            return;
+        };
+        if ptrace_event != ptrace::EVENT_EXEC {
+            self.seized.remove(&pid);
+            let _ = ptrace::detach(pid, if ptrace_event == 0 { signal } else { 0 });
+            return;
+        }
+        // A thread takes over its process's id in an exec.
+        match self.seized.remove(&ptrace::event_message(pid).unwrap_or(pid)) {
+            Some(exec) if exec.attempt.expected.as_ref().is_some_and(|expected| self.became(pid, expected)) => {
+                let _ = ptrace::detach(pid, 0);
+                self.record(exec, pid, Decision::Allow, None);
+            }
+            exec => {
+                // One that was killed meanwhile can't be looked at, and has not cheated.
+                let is_alive = ptrace::event_message(pid).is_ok();
+                let _ = process::signal(pid, libc::SIGKILL);
+                if let Some(exec) = exec.filter(|_| is_alive) {
+                    let denial = unchecked("the program or its arguments changed while they were being checked");
+                    self.record(exec, pid, Decision::Deny, Some(denial));
+                }
+            }
+        }
+    }
+
+    pub fn forget(&mut self, call: CallId) {
+        self.lineage.forget(call);
+    }
+
+    fn examine(&self, held: &Notification, at: bool) -> io::Result<(Vec<Text>, Attempt)> {
+        let mut task = Task::new(held.tid);
+        let (at, rest) = task.path(&held.args, at)?;
+        if at.path.is_empty() && at.folder == libc::AT_FDCWD {
+            return Err(rustix::io::Errno::NOENT.into());
+        }
+        let request = Request { at, argv: task.argv(rest[0])? };
+        let examine = |thorough| {
+            Attempt::examine(&Identifier { locator: &self.locator, catalog: &self.catalog, thorough }, &task, &request)
+        };
+        let mut attempt = examine(false)?;
+        // It may have another name, which a rule allows.
+        if matches!(self.refusal(&attempt), Some((Verdict::Unlisted, _))) {
+            attempt = examine(true)?;
+        }
+        Ok((request.argv, attempt))
+    }
+
+    /// A rule that objects explains more than the lack of one, so those come first.
+    fn refusal<'p>(&self, attempt: &'p Attempt) -> Option<(Verdict<'a>, &'p Program)> {
+        let commands = &self.setup.commands;
+        let everyone = attempt.programs.iter().chain(&attempt.bystanders);
+        let objections = everyone.filter_map(|program| Some((commands.objection(program)?, program)));
+        let verdicts = attempt.programs.iter().map(|program| (commands.decide(program), program));
+        objections
+            .chain(verdicts)
+            .filter(|(verdict, _)| verdict.decision() != Decision::Allow)
+            .min_by_key(|(verdict, _)| verdict.decision() == Decision::Ask)
+    }
+
+    /// A shim and the program that it hands over to are one command, so a process pays for a rule
+    /// again only when it runs the same file again.
+    fn unpaid_rules(&self, exec: &mut Exec) -> Vec<String> {
+        let Some(file) = exec.attempt.file else { return Vec::new() };
+        let counted = self
+            .setup
+            .counted
+            .iter()
+            .filter(|rule| exec.attempt.programs.iter().any(|program| program.is_counted_by(rule)));
+        let mut unpaid = Vec::new();
+        for rule in counted.map(|rule| rule.text().to_owned()) {
+            let (paid, payment) = (&mut exec.place.paid, (rule.clone(), file));
+            let is_handover =
+                !rule.starts_with('*') && paid.iter().any(|(other, _)| *other == rule) && !paid.contains(&payment);
+            if !is_handover {
+                paid.retain(|(other, _)| *other != rule);
+                unpaid.push(rule);
+            }
+            paid.push(payment);
+        }
+        unpaid
+    }
+
+    fn became(&self, pid: i32, expected: &Expected) -> bool {
+        let Ok(exe) =
+            locate::status(rustix::fs::CWD, format!("/proc/{pid}/exe").as_bytes(), rustix::fs::AtFlags::empty())
+        else {
+            return false;
+        };
+        // A file that the session can write may have been rewritten since. From now on it can't be.
+        let is_same_program = || {
+            expected.original == Some(expected.exe)
+                || self.locator.locate_own(&format!("/proc/{pid}/exe").as_str().into()).is_ok_and(|file| {
+                    self.catalog.original(&self.locator, &file).map(|original| original.id) == expected.original
+                })
+        };
+        let mut cmdline = Vec::with_capacity(expected.cmdline.len() + 1);
+        let read = std::fs::File::open(format!("/proc/{pid}/cmdline"))
+            .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, u64::MAX), &mut cmdline));
+        locate::FileId::of(&exe) == expected.exe && read.is_ok() && cmdline == expected.cmdline && is_same_program()
+    }
+
+    fn record(&mut self, exec: Exec, pid: i32, decision: Decision, denial: Option<Denial>) {
+        let Exec { call, argv, attempt, place, rule, .. } = exec;
+        self.last_process += 1;
+        let denial = denial.map(|denial| Denial {
+            subject: command_line(&argv),
+            started_by: place.parent_command.clone(),
+            ..denial
+        });
+        let (script, content) = attempt.script.unzip();
+        let is_new = script.as_ref().is_some_and(|script| self.scripts_sent.insert(script.blob));
+        let (parent, ppid) = (place.parent, place.ppid);
+        if denial.is_none() {
+            self.lineage.add(call, pid, self.last_process, &argv, place);
+        }
+        let rule = denial.as_ref().map_or(rule, |denial| denial.rule.clone());
+        let (id, exe, interpreter) = (self.last_process, attempt.exe, attempt.interpreter);
+        let process = Process { call, id, parent, pid, ppid, exe, argv, interpreter, decision, rule, script, denial };
+        self.uplink.send_with(
+            &Report::Process(Box::new(process)),
+            &content.filter(|_| is_new).unwrap_or_default(),
+            &[],
+        );
+    }
+}
+
+fn unchecked(reason: &str) -> Denial {
+    Denial::new(DenialKind::Command, "", reason)
+}

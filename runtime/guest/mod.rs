@@ -1,0 +1,18 @@
+//! PID 1 of a session's container. It starts commands, runs the exec gate, and reaps.
+//!
+//! It has one thread, and never waits on a command.
+
+mod census;
+mod child;
+mod confine;
+mod file_calls;
+mod gate;
+mod job;
+pub mod protocol;
+mod serve;
+mod syscalls;
+mod task;
+mod uplink;
+
+pub use confine::confine;
+pub use serve::serve;

@@ -1,0 +1,166 @@
+//! What the supervisor and the guest say to each other. The supervisor believes none of it blindly.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
+use crate::policy::{Commands, Denial, Rule};
+use crate::text::Text;
+use crate::trace::{CallId, Ending, Process, Usage};
+
+/// The most of a script that is recorded.
+pub const LARGEST_SCRIPT: u64 = 4 << 20;
+/// Fits a script and the longest command line that the kernel takes, however it is encoded.
+pub const LONGEST_REPORT: usize = 64 << 20;
+
+#[derive(Clone)]
+pub struct Setup {
+    pub workspace: Text,
+    pub home: Text,
+    pub path: Text,
+    /// Every command's environment, as `NAME=value`.
+    pub env: Vec<Text>,
+    pub commands: Commands,
+    /// Execs that match these wait for the supervisor's word.
+    pub counted: Vec<Rule>,
+    /// Set where no cgroup counts processes.
+    pub process_limit: Option<u64>,
+    /// Set where affinity is what limits the CPUs.
+    pub pinned: bool,
+    pub trap_renames: bool,
+    pub last_process: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Spawn(Spawn),
+    /// To the command's process group, or the foreground group of its terminal.
+    Signal {
+        call: CallId,
+        signal: i32,
+    },
+    /// Kills every process of a call. `gently` gives them a moment after SIGTERM.
+    End {
+        call: CallId,
+        gently: bool,
+    },
+    Answer {
+        question: u64,
+        refusal: Option<Denial>,
+    },
+    Survey(Wanted),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Spawn {
+    pub call: CallId,
+    pub action: Action,
+    pub cwd: Text,
+    pub env: Vec<Text>,
+    pub terminal: Option<Terminal>,
+    pub largest_file: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Action {
+    Exec(Vec<Text>),
+    Read(Text),
+    /// The content comes on standard input.
+    Write(Text),
+    Edit {
+        path: Text,
+        old: Text,
+        new: Text,
+        all: bool,
+    },
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Terminal {
+    pub rows: u16,
+    pub columns: u16,
+    /// Whether standard error goes to the terminal too, rather than to a pipe.
+    pub with_stderr: bool,
+}
+
+impl Terminal {
+    pub fn size(self) -> rustix::termios::Winsize {
+        rustix::termios::Winsize { ws_row: self.rows, ws_col: self.columns, ws_xpixel: 0, ws_ypixel: 0 }
+    }
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Wanted {
+    /// Measure memory, and do it exactly if a quick look finds more than this.
+    pub memory_over: Option<u64>,
+    /// Look at open files.
+    pub files: bool,
+    /// Look at mappings too.
+    pub mappings: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    /// Comes with three descriptors: the far ends of standard input, output and error.
+    Started {
+        call: CallId,
+    },
+    NotStarted {
+        call: CallId,
+        error: Error,
+        out_of_processes: bool,
+    },
+    /// Comes with the content of its script, the first time that is seen.
+    Process(Box<Process>),
+    Ask {
+        question: u64,
+        call: CallId,
+        about: Question,
+    },
+    /// A workspace file is getting another name.
+    Linking(Text),
+    /// The command itself has ended. `leftovers` says whether processes that it started live on.
+    /// `all_cpu_ms` is the time of every process that has ended in this container.
+    Exited {
+        call: CallId,
+        ending: Ending,
+        usage: Usage,
+        leftovers: bool,
+        all_cpu_ms: u64,
+    },
+    /// The last of the leftovers has ended.
+    Finished {
+        call: CallId,
+    },
+    Survey(Survey),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Question {
+    /// May this command, which these counted rules match, start?
+    Count { rules: Vec<String>, subject: String },
+    /// May this many bytes be set aside on disk?
+    Space(u64),
+    /// These workspace folders are about to be renamed.
+    Rename(Vec<Text>),
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Survey {
+    /// Of every process that has ever run in this container.
+    pub cpu_ms: u64,
+    pub memory: u64,
+    pub threads: u64,
+    /// Disk space held by open files that have no name.
+    pub unlinked_bytes: u64,
+    /// Workspace files that can be written through a mapping.
+    pub mapped: Vec<Text>,
+    pub processes: Vec<Alive>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Alive {
+    pub call: CallId,
+    pub pid: i32,
+    pub name: Text,
+    pub memory: u64,
+}

@@ -1,0 +1,250 @@
+//! The guest's event loop.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Instant;
+
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::FileType;
+
+use super::census;
+use super::gate::{Exec, Gate, Waiting};
+use super::job::Job;
+use super::protocol::{Order, Question, Report, Setup, Spawn};
+use super::syscalls::{self, Held};
+use super::task::{PathAt, Task};
+use super::uplink::Uplink;
+use crate::error::Error;
+use crate::policy::{Decision, Denial};
+use crate::sys::process::{self, Event};
+use crate::sys::seccomp::Notification;
+use crate::sys::{bpf, fs};
+use crate::text::Text;
+use crate::trace::{CallId, Ending, Usage};
+use crate::wire::Inbox;
+
+/// Serves the supervisor until it hangs up. `oom_score` is this process's `oom_score_adj`.
+pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::Result<()> {
+    let children = SigSet::from(Signal::SIGCHLD);
+    children.thread_block()?;
+    let signals = SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let (uplink, mut inbox) = (Uplink(socket), Inbox::default());
+    let workspace = fs::open_trusted_folder(setup.workspace.as_path())?;
+    let mut guest = Guest {
+        setup,
+        uplink: &uplink,
+        gate: Gate::new(setup, &uplink, workspace.as_fd())?,
+        workspace,
+        filter: syscalls::program(setup),
+        oom_score,
+        jobs: BTreeMap::new(),
+        asked: HashMap::new(),
+        last_question: 0,
+        behind_siblings: Vec::new(),
+    };
+    loop {
+        let (calls, job_fds): (Vec<_>, Vec<_>) =
+            guest.jobs.iter().filter_map(|(&call, job)| Some((call, job.descriptor()?))).unzip();
+        let fds = [signals.as_fd(), uplink.0.as_fd()].into_iter().chain(job_fds);
+        let mut polled: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let next_kill = guest.jobs.values().filter_map(|job| job.kill_at).min();
+        let timeout = next_kill.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, timeout.as_ref()))?;
+        let events: Vec<_> = polled.iter().map(PollFd::revents).collect();
+
+        if !events[0].is_empty() {
+            signals.read_signal()?;
+            guest.reap();
+        }
+        for (call, &events) in calls.into_iter().zip(&events[2..]).filter(|(_, events)| !events.is_empty()) {
+            guest.attend(call, events);
+        }
+        if !events[1].is_empty() {
+            if !inbox.fill(&uplink.0)? {
+                return Ok(());
+            }
+            while let Some((order, _)) = inbox.take()? {
+                guest.obey(order);
+            }
+        }
+        for job in guest.jobs.values_mut().filter(|job| job.kill_at.is_some_and(|at| at <= Instant::now())) {
+            job.end(false);
+        }
+    }
+}
+
+struct Guest<'a> {
+    setup: &'a Setup,
+    uplink: &'a Uplink,
+    gate: Gate<'a>,
+    workspace: OwnedFd,
+    filter: bpf::Program,
+    oom_score: Option<File>,
+    jobs: BTreeMap<CallId, Job>,
+    asked: HashMap<u64, Asked>,
+    last_question: u64,
+    behind_siblings: Vec<Box<Exec>>,
+}
+
+/// A syscall that waits for the supervisor's answer.
+enum Asked {
+    Exec(Box<Exec>),
+    Other(CallId, Notification),
+}
+
+impl Guest<'_> {
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Spawn(spawn) => self.spawn(&spawn),
+            Order::Signal { call, signal } => self.jobs.get(&call).into_iter().for_each(|job| job.signal(signal)),
+            Order::End { call, gently } => self.jobs.get_mut(&call).into_iter().for_each(|job| job.end(gently)),
+            Order::Answer { question, refusal } => self.answer(question, refusal),
+            Order::Survey(wanted) => {
+                let workspace = fs::path_of(&self.workspace).unwrap_or_default();
+                self.uplink.send(&Report::Survey(census::survey(wanted, &workspace)));
+            }
+        }
+    }
+
+    fn spawn(&mut self, spawn: &Spawn) {
+        let call = spawn.call;
+        match Job::start(self.setup, &self.filter, self.oom_score.as_ref(), spawn) {
+            Ok((job, streams)) => {
+                self.jobs.insert(call, job);
+                self.uplink.send_with(&Report::Started { call }, &[], &streams.each_ref().map(AsFd::as_fd));
+            }
+            Err(cause) => {
+                let (error, out_of_processes) =
+                    (Error::new(format!("cannot start a process: {cause}")), cause.kind() == io::ErrorKind::WouldBlock);
+                self.uplink.send(&Report::NotStarted { call, error, out_of_processes });
+            }
+        }
+    }
+
+    fn reap(&mut self) {
+        while let Some(waited) = process::wait(-1, libc::WNOHANG | libc::__WALL) {
+            self.gate.observe(waited.pid, waited.event);
+            let ending = match waited.event {
+                Event::Exited(status) => Ending::exited(status),
+                Event::Killed(signal) => Ending::signaled(signal),
+                Event::Stopped { .. } => continue,
+            };
+            let Some((&call, job)) = self.jobs.iter_mut().find(|(_, job)| job.leader == Some(waited.pid)) else {
+                continue;
+            };
+            job.leader = None;
+            let usage = Usage { cpu_ms: waited.cpu.as_micros() as f64 / 1000.0, peak_memory: waited.peak_memory };
+            let leftovers = !job.is_over();
+            let all_cpu_ms = process::cpu_of_ended_children().as_millis() as u64;
+            self.uplink.send(&Report::Exited { call, ending, usage, leftovers, all_cpu_ms });
+            if !leftovers {
+                self.forget(call);
+            }
+        }
+        for exec in std::mem::take(&mut self.behind_siblings) {
+            self.release(exec);
+        }
+    }
+
+    fn attend(&mut self, call: CallId, events: PollFlags) {
+        let Some(job) = self.jobs.get_mut(&call) else { return };
+        if job.advance(events) {
+            if let Some(held) = job.listener().and_then(|listener| listener.receive().ok()) {
+                self.hold(call, held);
+            }
+        } else if job.is_over() {
+            self.uplink.send(&Report::Finished { call });
+            self.forget(call);
+        }
+    }
+
+    fn forget(&mut self, call: CallId) {
+        self.jobs.remove(&call);
+        self.gate.forget(call);
+    }
+
+    fn hold(&mut self, call: CallId, held: Notification) {
+        let Some(listener) = self.jobs.get(&call).and_then(Job::listener) else { return };
+        let mut task = Task::new(held.tid);
+        let question = match syscalls::held(held.syscall) {
+            Some(&Held::Exec { at }) => {
+                let waiting = self.gate.hold(call, listener, held, at);
+                return self.park(waiting);
+            }
+            Some(&Held::Link { at }) => {
+                let follows = at && held.args[4] as i32 & (libc::AT_SYMLINK_FOLLOW | libc::AT_EMPTY_PATH) != 0;
+                let old = task.path(&held.args, at).ok();
+                if let Some(path) =
+                    old.and_then(|(old, _)| self.in_workspace(&task, &old, follows, FileType::RegularFile))
+                {
+                    self.uplink.send(&Report::Linking(path));
+                }
+                None
+            }
+            Some(&Held::Rename { at }) => task.path(&held.args, at).ok().and_then(|(old, rest)| {
+                let exchanges = held.syscall == libc::SYS_renameat2 && held.args[4] as u32 & libc::RENAME_EXCHANGE != 0;
+                let new = exchanges.then(|| task.path(rest, at).ok()).flatten().map(|(new, _)| new);
+                let moved = [old].into_iter().chain(new);
+                let folders: Vec<_> =
+                    moved.filter_map(|path| self.in_workspace(&task, &path, false, FileType::Directory)).collect();
+                (!folders.is_empty()).then_some(Question::Rename(folders))
+            }),
+            Some(Held::Allocate) => Some(Question::Space(held.args[3])),
+            None => None,
+        };
+        match question {
+            Some(about) => self.ask(call, about, Asked::Other(call, held)),
+            None => drop(listener.proceed(&held)),
+        }
+    }
+
+    /// Where in the workspace a path leads, if it leads to this type of file there.
+    fn in_workspace(&self, task: &Task, at: &PathAt, follow: bool, wanted: FileType) -> Option<Text> {
+        let file = task.locate(at, follow).ok()?;
+        rustix::fs::fstat(&file).ok().filter(|stat| fs::file_type(stat) == wanted)?;
+        Some(fs::path_of(&file).ok()?.strip_prefix(fs::path_of(&self.workspace).ok()?).ok()?.into())
+    }
+
+    fn ask(&mut self, call: CallId, about: Question, asked: Asked) {
+        self.last_question += 1;
+        self.asked.insert(self.last_question, asked);
+        self.uplink.send(&Report::Ask { question: self.last_question, call, about });
+    }
+
+    fn answer(&mut self, question: u64, refusal: Option<Denial>) {
+        match (self.asked.remove(&question), refusal) {
+            (Some(Asked::Exec(exec)), None) => self.release(exec),
+            (Some(Asked::Exec(exec)), Some(denial)) => {
+                if let Some(listener) = self.jobs.get(&exec.call).and_then(Job::listener) {
+                    self.gate.refuse(listener, *exec, Decision::Deny, denial);
+                }
+            }
+            (Some(Asked::Other(call, held)), refusal) => {
+                if let Some(listener) = self.jobs.get(&call).and_then(Job::listener) {
+                    let _ =
+                        if refusal.is_some() { listener.fail(&held, libc::ENOSPC) } else { listener.proceed(&held) };
+                }
+            }
+            (None, _) => {}
+        }
+    }
+
+    fn release(&mut self, exec: Box<Exec>) {
+        let waiting =
+            self.jobs.get(&exec.call).and_then(Job::listener).and_then(|listener| self.gate.release(listener, exec));
+        self.park(waiting);
+    }
+
+    fn park(&mut self, waiting: Option<Waiting>) {
+        match waiting {
+            Some(Waiting::ForSupervisor(exec, about)) => self.ask(exec.call, about, Asked::Exec(exec)),
+            Some(Waiting::ForSibling(exec)) => self.behind_siblings.push(exec),
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The syscalls that a session may not make, and the ones that the guest looks at first.
+
+use libc::{EAFNOSUPPORT, ENOSYS, EPERM, c_long};
+
+use super::protocol::Setup;
+use crate::sys::bpf::Action::{self, Allow, Fail, Notify, Pretend};
+use crate::sys::bpf::Test::{self, HasAnyOf, Is, IsNull};
+use crate::sys::bpf::{Program, Rule, compile};
+
+/// A held syscall, by what the guest does about it.
+pub enum Held {
+    Exec { at: bool },
+    Link { at: bool },
+    Rename { at: bool },
+    Allocate,
+}
+
+const HELD: &[(c_long, Held)] = &[
+    (libc::SYS_execve, Held::Exec { at: false }),
+    (libc::SYS_execveat, Held::Exec { at: true }),
+    // A write through a new name sends no event for the old one.
+    (libc::SYS_linkat, Held::Link { at: true }),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_link, Held::Link { at: false }),
+    (libc::SYS_renameat2, Held::Rename { at: true }),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_renameat, Held::Rename { at: true }),
+    // The libc crate has no name for it there.
+    #[cfg(target_arch = "aarch64")]
+    (38, Held::Rename { at: true }),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_rename, Held::Rename { at: false }),
+    // It can fill a disk faster than a watchdog can look.
+    (libc::SYS_fallocate, Held::Allocate),
+];
+
+const REFUSED: &[c_long] = &[
+    // Keyrings are not in any namespace, so these would reach the user's own.
+    libc::SYS_add_key,
+    libc::SYS_keyctl,
+    libc::SYS_request_key,
+    // The kernel's log is the host's.
+    libc::SYS_syslog,
+    // Large parts of the kernel that ordinary work does not need.
+    libc::SYS_bpf,
+    libc::SYS_perf_event_open,
+    libc::SYS_userfaultfd,
+    // These need a capability anyway.
+    libc::SYS_mount,
+    libc::SYS_fsopen,
+    libc::SYS_open_tree,
+    libc::SYS_setns,
+    libc::SYS_open_by_handle_at,
+];
+
+/// With these, one process could rewrite another after the gate has checked it.
+const DEBUGGING: &[c_long] = &[libc::SYS_ptrace, libc::SYS_process_vm_writev, libc::SYS_pidfd_getfd];
+
+pub fn held(syscall: c_long) -> Option<&'static Held> {
+    HELD.iter().find(|(number, _)| *number == syscall).map(|(_, held)| held)
+}
+
+pub fn program(setup: &Setup) -> Program {
+    const GUEST: u32 = 1;
+    let mut rules = Vec::new();
+    let mut rule =
+        |syscall, tests: &[Test], action: Action| rules.push(Rule { syscall, tests: tests.to_vec(), action });
+
+    rule(libc::SYS_fallocate, &[HasAnyOf(1, libc::FALLOC_FL_PUNCH_HOLE as u32)], Allow);
+    for (syscall, held) in HELD {
+        if setup.trap_renames || !matches!(held, Held::Rename { .. }) {
+            rule(*syscall, &[], Notify);
+        }
+    }
+    for &syscall in REFUSED.iter().chain(if setup.commands.debug { &[] } else { DEBUGGING }) {
+        rule(syscall, &[], Fail(EPERM));
+    }
+    // Its operations bypass this filter. Programs fall back when the kernel seems not to have it.
+    rule(libc::SYS_io_uring_setup, &[], Fail(ENOSYS));
+    // A user namespace would bring capabilities. The flags of clone3 are in memory, out of a filter's sight.
+    rule(libc::SYS_clone3, &[], Fail(ENOSYS));
+    for syscall in [libc::SYS_clone, libc::SYS_unshare] {
+        rule(syscall, &[HasAnyOf(0, libc::CLONE_NEWUSER as u32)], Fail(EPERM));
+    }
+    // Other families, such as vsock, ignore the network namespace.
+    for family in [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK] {
+        rule(libc::SYS_socket, &[Is(0, family as u32)], Allow);
+    }
+    rule(libc::SYS_socket, &[], Fail(EAFNOSUPPORT));
+    // Typing into another call's terminal.
+    rule(libc::SYS_ioctl, &[Is(1, libc::TIOCSTI as u32)], Fail(EPERM));
+    // Old names for fallocate (FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE).
+    for request in [0x4030_5828, 0x4030_582a, 0x4030_5839] {
+        rule(libc::SYS_ioctl, &[Is(1, request)], Fail(libc::EOPNOTSUPP));
+    }
+    // The guest must be able to inspect every process.
+    rule(libc::SYS_prctl, &[Is(0, libc::PR_SET_DUMPABLE as u32), Is(1, 0)], Pretend);
+    // This limit, which the kernel ignores, says which call a process belongs to.
+    rule(libc::SYS_prlimit64, &[IsNull(2)], Allow);
+    rule(libc::SYS_prlimit64, &[Is(1, libc::RLIMIT_LOCKS as _)], Pretend);
+    rule(libc::SYS_setrlimit, &[Is(0, libc::RLIMIT_LOCKS as _)], Pretend);
+    // Starving the guest.
+    for syscall in
+        [libc::SYS_prlimit64, libc::SYS_sched_setaffinity, libc::SYS_sched_setscheduler, libc::SYS_sched_setattr]
+    {
+        rule(syscall, &[Is(0, GUEST)], Fail(EPERM));
+    }
+    rule(libc::SYS_setpriority, &[Is(1, GUEST)], Fail(EPERM));
+    rule(libc::SYS_setpriority, &[Is(0, libc::PRIO_USER as _)], Fail(EPERM));
+    if setup.pinned {
+        rule(libc::SYS_sched_setaffinity, &[], Pretend);
+    }
+    compile(&rules)
+}

@@ -1,0 +1,142 @@
+//! What a session may do and spend. Everything here is a pure decision, apart from reading policy files.
+
+mod budget;
+mod commands;
+mod file;
+mod load;
+mod programs;
+mod rule;
+mod units;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use budget::{Account, Amounts, Budget, Ledger};
+pub use commands::{Commands, Decision, Form, Program, Verdict};
+pub use programs::{Programs, glob_matches};
+pub use rule::Rule;
+pub use units::{Size, Span};
+
+use crate::text::Text;
+
+/// A policy with everything that it extends folded in.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Policy {
+    /// The built-in name or the file that it was loaded from.
+    pub name: String,
+    pub commands: Commands,
+    pub limits: Limits,
+    pub budget: Budget,
+    pub workspace: WorkspaceRules,
+    pub filesystem: Filesystem,
+    pub env: Env,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Limits {
+    pub memory: Size,
+    pub cpus: f64,
+    pub processes: u64,
+    pub disk: Size,
+    pub timeout: Span,
+    pub output: Size,
+    pub strict: bool,
+}
+
+/// Patterns are written as in a `.gitignore` at the root of the source.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct WorkspaceRules {
+    pub hide: Vec<String>,
+    pub show: Vec<String>,
+    pub exclude: Vec<String>,
+    pub readonly: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Filesystem {
+    /// Absolute paths.
+    pub read: Vec<Text>,
+    /// Paths relative to the home folder.
+    pub home: Vec<Text>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Env {
+    /// Globs of names.
+    pub pass: Vec<String>,
+    pub set: BTreeMap<String, String>,
+}
+
+/// What a step did. The first four are calls, which budgets count.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tool {
+    Exec,
+    Read,
+    Write,
+    Edit,
+    Background,
+}
+
+impl Tool {
+    pub const CALLS: [Self; 4] = [Self::Exec, Self::Read, Self::Write, Self::Edit];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Exec => "exec",
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Edit => "edit",
+            Self::Background => "background",
+        }
+    }
+}
+
+/// A refusal: what was refused, by which rule, and what would allow it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Denial {
+    pub kind: DenialKind,
+    pub subject: String,
+    /// The rule's text or the policy's key. `None` when no rule allowed the act.
+    pub rule: Option<String>,
+    pub reason: String,
+    /// Where the rule is written.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_by: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DenialKind {
+    Command,
+    Budget,
+    Limit,
+    Path,
+}
+
+impl Denial {
+    pub fn new(kind: DenialKind, subject: impl Into<String>, reason: impl Into<String>) -> Self {
+        let (subject, reason) = (subject.into(), reason.into());
+        Self { kind, subject, rule: None, reason, origin: None, hint: None, started_by: None }
+    }
+
+    /// The session went past the limit with this key.
+    pub fn limit(key: &str, reason: String) -> Self {
+        Self::new(DenialKind::Limit, key, reason)
+            .rule(format!("limits.{key}"))
+            .hint(format!("raise `{key}` under [limits] in a policy"))
+    }
+
+    pub fn rule(self, rule: impl Into<String>) -> Self {
+        Self { rule: Some(rule.into()), ..self }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+}

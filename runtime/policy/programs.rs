@@ -1,0 +1,69 @@
+//! What is known about particular programs, from `policies/programs.toml`.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Programs {
+    loaders: Vec<String>,
+    pub multi_call: Vec<String>,
+    pub toolboxes: Vec<String>,
+    interpreters: Vec<String>,
+    pub version_folders: Vec<String>,
+    program: BTreeMap<String, Syntax>,
+    pub(super) helpers: Vec<Helpers>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Syntax {
+    pub valued: Vec<String>,
+    pub plain: Vec<String>,
+    pub aliases: BTreeMap<String, Vec<String>>,
+    pub parts: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Helpers {
+    pub of: Vec<String>,
+    pub paths: Vec<String>,
+    pub commands: Vec<String>,
+}
+
+impl Programs {
+    pub fn known() -> &'static Self {
+        static KNOWN: LazyLock<Programs> = LazyLock::new(|| {
+            toml::from_str(include_str!("../../policies/programs.toml")).expect("programs.toml is valid")
+        });
+        &KNOWN
+    }
+
+    pub fn is_loader(&self, name: &str) -> bool {
+        any_matches(&self.loaders, name)
+    }
+
+    pub fn is_interpreter(&self, name: &str) -> bool {
+        any_matches(&self.interpreters, name)
+    }
+
+    pub(super) fn syntax(&self, name: &str) -> &Syntax {
+        static UNKNOWN: LazyLock<Syntax> = LazyLock::new(Syntax::default);
+        self.program.iter().find(|(glob, _)| glob_matches(glob, name)).map_or(&UNKNOWN, |(_, syntax)| syntax)
+    }
+}
+
+pub(super) fn any_matches(globs: &[String], text: &str) -> bool {
+    globs.iter().any(|glob| glob_matches(glob, text))
+}
+
+/// `*` stands for any text and `?` for one character.
+pub fn glob_matches(glob: &str, text: &str) -> bool {
+    match glob.bytes().position(|byte| matches!(byte, b'*' | b'?')) {
+        None => glob == text,
+        Some(literal) => text.starts_with(&glob[..literal]) && wildmatch::WildMatch::new(glob).matches(text),
+    }
+}

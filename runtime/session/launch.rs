@@ -1,0 +1,234 @@
+//! Starting and resuming a session, from the caller's side.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
+use std::time::SystemTime;
+
+use super::protocol::Launch;
+use super::stored::Access;
+use super::{Client, Home, Session, SessionName};
+use crate::error::{Context, Error, Result};
+use crate::policy::{Policy, glob_matches};
+use crate::sandbox::{self, HomeSeed, User};
+use crate::sys::fs;
+use crate::sys::lock::Lock;
+use crate::text::Text;
+use crate::trace::{self, Caller, Header, View};
+use crate::wire;
+use crate::workspace::{self, Source, git};
+
+/// The argument that makes the `pinfold` binary a supervisor.
+pub const SUPERVISE: &str = "__supervise";
+
+pub struct StartOptions {
+    /// The `pinfold` binary.
+    pub program: PathBuf,
+    pub name: Option<SessionName>,
+    pub dir: PathBuf,
+    /// A built-in name or a file.
+    pub policy: String,
+    /// Rules to allow on top of the policy.
+    pub allow: Vec<String>,
+    pub labels: BTreeMap<String, String>,
+    /// `None` is an overlay where the file system can hold one.
+    pub view: Option<View>,
+    /// Whether the session stops when the client that started it goes away.
+    pub tied: bool,
+    /// The interface that is starting it, for the trace.
+    pub via: String,
+    /// Hears how many of how many files have been imported.
+    pub progress: Box<dyn Fn(u64, u64) + Sync>,
+}
+
+impl StartOptions {
+    pub fn new(program: impl Into<PathBuf>, dir: impl Into<PathBuf>) -> Self {
+        Self {
+            program: program.into(),
+            name: None,
+            dir: dir.into(),
+            policy: "default".into(),
+            allow: Vec::new(),
+            labels: BTreeMap::new(),
+            view: None,
+            tied: false,
+            via: "library".into(),
+            progress: Box::new(|_, _| {}),
+        }
+    }
+}
+
+pub struct Started {
+    pub session: Session,
+    pub header: Header,
+    pub client: Client,
+}
+
+impl Home {
+    pub fn start(&self, options: &StartOptions) -> Result<Started> {
+        // It loads while the source is scanned.
+        let supervisor = Supervisor::spawn(&options.program)?;
+        let mut policy = Policy::load(&options.policy)?;
+        options.allow.iter().try_for_each(|rule| policy.allow(rule, "--allow"))?;
+        let (user, home) = (User::current()?, users_home()?);
+        let source = Source::around(&options.dir, &home)?;
+        let claim = self.claim(options.name.clone(), &source.root)?;
+
+        let store = self.store();
+        let (base, left_out) =
+            workspace::import(&store, &source.root, &home, &policy.workspace, user.owner(), &options.progress)?;
+        let cwd = Text::from(source.cwd.strip_prefix(&source.root).unwrap_or(&source.cwd));
+        if store
+            .root_of(base.tree)
+            .and_then(|root| store.lookup(&root, &cwd))
+            .context("cannot read the base")?
+            .is_none()
+        {
+            return Err(Error::new(format!("the policy hides or excludes {cwd}, where commands would start")));
+        }
+        let header = Header {
+            version: trace::VERSION,
+            pinfold: env!("CARGO_PKG_VERSION").into(),
+            session: claim.session.name.to_string(),
+            created: humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
+            user: user.login.clone(),
+            host: sandbox::host::name(),
+            commit: git::Repository::at(&source.root).and_then(|repository| repository.commit()),
+            labels: options.labels.clone(),
+            image: sandbox::host_image(&home, &source.root, self.root(), &policy.filesystem)?,
+            source: source.root.into(),
+            cwd: source.cwd.into(),
+            policy,
+            tree: base.tree,
+            base,
+            left_out,
+        };
+        claim.launch(supervisor, header, user, options)
+    }
+
+    /// Takes a name, or makes one up from `source`.
+    fn claim(&self, name: Option<SessionName>, source: &Path) -> Result<Claim> {
+        loop {
+            let made_up = || {
+                Ok(SessionName::after(&source.file_name().unwrap_or_default().to_string_lossy(), &fs::random_hex(2)?))
+            };
+            let session = self.session_named(
+                name.clone().map_or_else(made_up, Ok::<_, std::io::Error>).context("cannot make up a name")?,
+            );
+            let step = || format!("cannot make {}", Text::from(session.folder()));
+            std::fs::create_dir_all(session.folder()).with_context(step)?;
+            if let Some(lock) = Lock::try_take(&session.trace_path()).with_context(step)?.filter(|_| !session.exists())
+            {
+                std::fs::File::create(session.marker()).with_context(step)?;
+                return Ok(Claim { session, lock: Some(lock) });
+            }
+            if let Some(name) = name {
+                return Err(Error::new(format!("there is already a session named {name}")).hint(format!(
+                    "go on with it (`pinfold resume {name}`), remove it (`pinfold rm {name}`), or choose another name"
+                )));
+            }
+        }
+    }
+}
+
+impl Session {
+    /// Gives a stopped session a new container, at its last step. A running one is left as it is.
+    pub fn resume(&self, options: &StartOptions) -> Result<Client> {
+        let lock = match self.access()? {
+            Access::Running(client) => return Ok(client),
+            Access::Stopped(lock) => lock,
+        };
+        std::fs::File::create(self.marker()).context("cannot mark the session as running")?;
+        let launch = self.launch(self.header()?, User::current()?, options);
+        Supervisor::spawn(&options.program)?.launch(self, &launch, &lock)
+    }
+
+    fn launch(&self, header: Header, user: User, options: &StartOptions) -> Launch {
+        let is_passed = |name: &String| header.policy.env.pass.iter().any(|glob| glob_matches(glob, name));
+        let variables = std::env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok().filter(is_passed)?, value.into())));
+        let home = header.image.home.as_path();
+        Launch {
+            state: self.home.root().into(),
+            user,
+            caller: caller(&options.via),
+            passed: variables.collect(),
+            seed: HomeSeed::gather(home, git::config::identity(home, header.source.as_path())),
+            view: options.view,
+            runtime_folder: std::env::var_os("XDG_RUNTIME_DIR").map(Text::from),
+            tied: options.tied,
+            header,
+        }
+    }
+}
+
+/// This process, as a trace names it.
+pub(super) fn caller(via: &str) -> Caller {
+    Caller { uid: rustix::process::geteuid().as_raw(), pid: rustix::process::getpid().as_raw_pid(), via: via.into() }
+}
+
+fn users_home() -> Result<PathBuf> {
+    let home = std::env::home_dir().filter(|home| home.is_absolute() && home.parent().is_some());
+    let home =
+        home.ok_or_else(|| Error::new("there is no home folder").hint("set HOME to an absolute path other than /"))?;
+    Ok(home.canonicalize().unwrap_or(home))
+}
+
+/// A new session's folder, which is removed again unless the session starts.
+struct Claim {
+    session: Session,
+    lock: Option<Lock>,
+}
+
+impl Claim {
+    fn launch(mut self, supervisor: Supervisor, header: Header, user: User, options: &StartOptions) -> Result<Started> {
+        let launch = self.session.launch(header, user, options);
+        let client = supervisor.launch(&self.session, &launch, self.lock.as_ref().expect("a claim holds its lock"))?;
+        self.lock = None;
+        self.session.home.set_last(&self.session.name).context("cannot note the last session")?;
+        Ok(Started { session: self.session.clone(), header: launch.header, client })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.lock.is_some() {
+            let _ = self.session.erase();
+        }
+    }
+}
+
+/// A supervisor that is waiting to be told what to run. It ends if it never is.
+struct Supervisor(UnixStream);
+
+impl Supervisor {
+    fn spawn(program: &Path) -> Result<Self> {
+        let (socket, far) = UnixStream::pair().context("cannot make a socket for the supervisor")?;
+        let mut command = Command::new(program);
+        // The guest is a copy of the supervisor, so neither may have the caller's environment in its memory.
+        std::os::unix::process::CommandExt::arg0(&mut command, "pinfold").arg(SUPERVISE).env_clear();
+        command.envs(std::env::var_os("PINFOLD_LOG").map(|level| ("PINFOLD_LOG", level)));
+        let child = command
+            .stdin(OwnedFd::from(far))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .with_context(|| format!("cannot start {}", Text::from(program)))?;
+        // A caller that lives on must not collect zombies.
+        static SPAWNED: Mutex<Vec<Child>> = Mutex::new(Vec::new());
+        let mut spawned = SPAWNED.lock().expect("no panic while locked");
+        spawned.retain_mut(|earlier| matches!(earlier.try_wait(), Ok(None)));
+        spawned.push(child);
+        Ok(Self(socket))
+    }
+
+    fn launch(self, session: &Session, launch: &Launch, lock: &Lock) -> Result<Client> {
+        wire::send(&self.0, launch, &[], &[lock.0.as_fd()]).context("cannot reach the supervisor")?;
+        let mut client = Client::new(session.name.clone(), self.0);
+        client.receive()?;
+        Ok(client)
+    }
+}

@@ -1,0 +1,26 @@
+//! Sessions: starting them, making calls in them, and reading what they did.
+//!
+//! There is no daemon. Each running session has one supervisor process, which a [`Client`] reaches
+//! through a socket in the session's folder.
+
+mod client;
+mod home;
+mod launch;
+mod name;
+mod protocol;
+mod recover;
+mod status;
+mod stored;
+mod supervisor;
+
+pub use client::{Call, Client, Event};
+pub use home::Home;
+pub use launch::{SUPERVISE, StartOptions, Started};
+pub use name::SessionName;
+pub use protocol::{Answer, CallRequest, Dropped, Input, JobInfo, Output};
+pub use status::{State, Status};
+pub use stored::Session;
+pub use supervisor::supervise;
+
+pub use crate::guest::protocol::{Action, Terminal};
+pub use crate::workspace::Delivery;

@@ -1,0 +1,200 @@
+//! What a client and a supervisor say to each other.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::guest::protocol::{Action, Alive, Terminal};
+use crate::policy::{Account, Amounts, Denial, Span, Tool};
+use crate::sandbox::{HomeSeed, User};
+use crate::text::Text;
+use crate::trace::{CallId, Caller, Ending, FileChange, Header, Standing, View};
+
+/// The first message to a new supervisor. It comes with the locked trace.
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    pub state: Text,
+    pub header: Header,
+    pub user: User,
+    pub caller: Caller,
+    /// The variables that `[env] pass` lets in.
+    pub passed: Vec<(String, Text)>,
+    pub seed: HomeSeed,
+    pub view: Option<View>,
+    pub runtime_folder: Option<Text>,
+    /// Whether the session stops when this connection ends.
+    pub tied: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Call(CallRequest),
+    /// Only while a call is under way.
+    Input(Input),
+    /// With `settle`, what background jobs have changed becomes a step first.
+    Standing {
+        settle: bool,
+    },
+    Jobs,
+    JobOutput(CallId),
+    KillJob(CallId),
+    Post(Postings),
+    /// With `durably`, the answer waits until everything is on disk.
+    Stop {
+        durably: bool,
+    },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Postings {
+    pub extends: bool,
+    pub amounts: Vec<(Account, u64)>,
+    pub via: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CallRequest {
+    pub action: Action,
+    /// Relative to where commands start.
+    pub cwd: Option<Text>,
+    /// As `NAME=value`.
+    pub env: Vec<Text>,
+    /// It can shorten the policy's, never lengthen it.
+    pub timeout: Option<Span>,
+    /// Answer once the command has started.
+    pub background: bool,
+    pub terminal: Option<Terminal>,
+    /// Send all output as it comes, rather than what the trace keeps at the end.
+    pub stream: bool,
+    /// Whether [`Input::Data`] may follow.
+    pub has_input: bool,
+    /// The interface that it came through, for the trace.
+    pub via: String,
+}
+
+impl CallRequest {
+    pub fn new(action: Action) -> Self {
+        let via = "library".into();
+        Self {
+            action,
+            cwd: None,
+            env: Vec::new(),
+            timeout: None,
+            background: false,
+            terminal: None,
+            stream: false,
+            has_input: false,
+            via,
+        }
+    }
+
+    pub fn exec<T: Into<Text>>(argv: impl IntoIterator<Item = T>) -> Self {
+        Self::new(Action::Exec(argv.into_iter().map(Into::into).collect()))
+    }
+
+    /// Catches misuse, which is no call at all.
+    pub fn check(&self) -> Result<()> {
+        let words = match &self.action {
+            Action::Exec(argv) => argv,
+            Action::Read(path) | Action::Write(path) | Action::Edit { path, .. } => std::slice::from_ref(path),
+        };
+        if words.first().is_none_or(|first| first.is_empty()) {
+            return Err(Error::new("the command or the path is empty"));
+        }
+        if let Some(word) = words.iter().chain(&self.env).chain(&self.cwd).find(|word| word.contains(&0)) {
+            return Err(Error::new(format!("{word} has a NUL byte, which the kernel can't pass on")));
+        }
+        if self.timeout.is_some_and(|timeout| timeout.0.is_zero()) {
+            return Err(Error::new("a timeout must be at least 1ms"));
+        }
+        match self.env.iter().find(|variable| variable.iter().position(|&byte| byte == b'=').is_none_or(|at| at == 0)) {
+            Some(variable) => Err(Error::new(format!("`{variable}` is not of the form NAME=value"))),
+            None => Ok(()),
+        }
+    }
+
+    /// The tool and the arguments, as the trace has them.
+    pub(super) fn describe(&self) -> (Tool, Vec<Text>) {
+        match &self.action {
+            Action::Exec(argv) => (Tool::Exec, argv.clone()),
+            Action::Read(path) => (Tool::Read, vec![path.clone()]),
+            Action::Write(path) => (Tool::Write, vec![path.clone()]),
+            Action::Edit { path, old, new, all } => {
+                (Tool::Edit, [path, old, new].into_iter().cloned().chain(all.then(|| "--all".into())).collect())
+            }
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Input {
+    /// The bytes follow the message. Wait for [`super::Event::InputTaken`] before sending more.
+    Data {
+        secret: bool,
+    },
+    End,
+    Signal(i32),
+    Resize(Terminal),
+    /// Nobody is reading this stream any more.
+    Close(Output),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Output {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    /// The bytes follow the message.
+    Output(Output),
+    InputTaken,
+    Answer(Box<Answer>),
+    Standing(Box<Live>),
+    Jobs(Vec<JobInfo>),
+    Done,
+    Failed(Error),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Live {
+    pub standing: Standing,
+    pub pid: u32,
+    pub jobs: usize,
+    /// Whether changes are found by notification rather than by scanning.
+    pub notified: bool,
+}
+
+/// How a call ended.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Answer {
+    pub step: u64,
+    pub call: CallId,
+    pub ending: Ending,
+    pub dropped: Dropped,
+    pub duration_ms: f64,
+    pub changes: Vec<FileChange>,
+    pub denials: Vec<Denial>,
+    pub overlaps: Vec<CallId>,
+    /// Whether processes that it started are still running.
+    pub has_job: bool,
+    pub budget_left: Amounts,
+}
+
+/// How many bytes from the middle of each stream the trace does not keep.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Dropped {
+    pub stdout: u64,
+    pub stderr: u64,
+}
+
+/// The processes of a call.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct JobInfo {
+    /// The id of the call that started it.
+    pub job: CallId,
+    pub argv: Vec<Text>,
+    #[serde(flatten)]
+    pub ending: Ending,
+    pub processes: Vec<Alive>,
+}

@@ -1,0 +1,266 @@
+//! A session, running or stopped, as its folder has it.
+
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use super::protocol::{JobInfo, Live, Postings};
+use super::{Client, Home, SessionName};
+use crate::error::{Context, Error, Result};
+use crate::store::{Contents, TreeId};
+use crate::sys::fs;
+use crate::sys::lock::Lock;
+use crate::text::count;
+use crate::trace::{self, CallId, Header, Posting, Reader, Record, Standing, StepView, Stream, Streams, Writer};
+use crate::workspace::Delivery;
+
+/// How long to wait for a session that is between running and stopped.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Clone)]
+pub struct Session {
+    pub(super) home: Home,
+    pub(super) name: SessionName,
+}
+
+pub(super) enum Access {
+    Running(Client),
+    /// Nobody else can start or change it while this is held.
+    Stopped(Lock),
+}
+
+impl Session {
+    pub fn name(&self) -> &SessionName {
+        &self.name
+    }
+
+    pub fn header(&self) -> Result<Header> {
+        trace::header(&self.trace_path())
+    }
+
+    /// Connects to the session, which must be running.
+    pub fn connect(&self) -> Result<Client> {
+        match self.access()? {
+            Access::Running(client) => Ok(client),
+            Access::Stopped(_) => Err(stopped(&self.name)),
+        }
+    }
+
+    /// Stops the session, if it is running, and waits until all that it stored is on disk.
+    pub fn stop(&self) -> Result<()> {
+        match self.access()? {
+            // If it stopped or died by itself meanwhile, the second look finishes the job.
+            Access::Running(client) => client.stop(true).map(drop).or_else(|error| match self.access()? {
+                Access::Stopped(_) if !self.standing()?.unsaved => Ok(()),
+                _ => Err(error),
+            }),
+            Access::Stopped(_) => Ok(()),
+        }
+    }
+
+    /// Where the session stands, with what background jobs have changed so far made a step.
+    pub fn standing(&self) -> Result<Standing> {
+        Ok(self.look(true)?.0)
+    }
+
+    /// The steps from 1 on.
+    pub fn steps(&self) -> Result<impl Iterator<Item = Result<StepView>> + use<>> {
+        self.standing()?;
+        Ok(trace::steps(Reader::open(&self.trace_path())?))
+    }
+
+    pub fn step(&self, number: u64) -> Result<StepView> {
+        let found = self.steps()?.find(|step| step.as_ref().map_or(true, |view| view.step.step == number));
+        found.unwrap_or_else(|| {
+            Err(Error::new(format!("{} has no step {number}; its last is {}", self.name, self.standing()?.step)))
+        })
+    }
+
+    /// The workspace as it was after a step.
+    pub fn tree_at(&self, number: u64) -> Result<TreeId> {
+        if number == 0 { Ok(self.header()?.tree) } else { Ok(self.step(number)?.step.tree) }
+    }
+
+    pub fn contents(&self, header: &Header) -> Result<Contents> {
+        Contents::new(self.home.store(), &header.base).context("cannot open the session's base")
+    }
+
+    /// What the session would deliver if its workspace were `tree`.
+    pub fn delivery(&self, header: &Header, tree: TreeId) -> Result<Delivery> {
+        if tree == header.tree {
+            return Ok(Delivery::default());
+        }
+        Delivery::between(&self.contents(header)?, header, header.tree, tree)
+            .context("cannot compare the session's trees")
+    }
+
+    /// What was kept of a stream, with a line where bytes were dropped.
+    pub fn stream(&self, stream: Option<Stream>) -> Result<Vec<u8>> {
+        let Some(stream) = stream else { return Ok(Vec::new()) };
+        Ok(Stream::mark_gap(stream.head, stream.dropped, self.blob(stream.blob)?))
+    }
+
+    pub fn blob(&self, id: crate::store::Id) -> Result<Vec<u8>> {
+        self.home.store().read(id).context("cannot read the store")
+    }
+
+    /// The jobs that are running, after those that have ended if `with_ended`.
+    pub fn jobs(&self, with_ended: bool) -> Result<Vec<JobInfo>> {
+        let running = self.reach()?.map(|mut client| client.jobs()).transpose()?.unwrap_or_default();
+        let ended = if with_ended { self.ended_jobs()? } else { Vec::new() };
+        let ended =
+            ended.into_iter().map(|(info, _)| info).filter(|info| running.iter().all(|other| other.job != info.job));
+        Ok(ended.chain(running.iter().cloned()).collect())
+    }
+
+    /// What a job has written since its call ended, on standard output and error.
+    pub fn job_output(&self, job: CallId) -> Result<[Vec<u8>; 2]> {
+        if let Some(output) = self.reach()?.map(|mut client| client.job_output(job)).transpose()?.flatten() {
+            return Ok(output);
+        }
+        let ended = self.ended_jobs()?.into_iter().find(|(info, _)| info.job == job);
+        let (_, streams) = ended.ok_or_else(|| Error::new(format!("{} has no job {job}", self.name)))?;
+        Ok([self.stream(streams.stdout)?, self.stream(streams.stderr)?])
+    }
+
+    /// Spends from budgets, or with `extends`, adds to them. Amounts are `(name, amount)` as a person writes them.
+    pub fn post(&self, extends: bool, amounts: &[(String, String)], via: &str) -> Result<Standing> {
+        let budget = self.header()?.policy.budget;
+        let read = |(name, amount): &(String, String)| {
+            let account = budget.find(name)?;
+            if !extends && !matches!(account, crate::policy::Account::Counter(_)) {
+                return Err(Error::new(format!("`{name}` is counted by Pinfold itself; only counters can be charged")));
+            }
+            Ok((account.clone(), account.parse_amount(amount)?))
+        };
+        let postings = Postings { extends, amounts: amounts.iter().map(read).collect::<Result<_>>()?, via: via.into() };
+        match self.access()? {
+            Access::Running(mut client) => client.post(postings),
+            Access::Stopped(lock) => {
+                let mut trace = Writer::open(&self.trace_path(), lock)?;
+                postings.records(super::launch::caller(via)).try_for_each(|record| trace.append(&record))?;
+                trace.sync().context("cannot sync the trace")?;
+                Ok(trace.progress().standing.clone())
+            }
+        }
+    }
+
+    /// Stops and removes the session. Without `force`, changes that were not applied prevent that.
+    pub fn remove(&self, force: bool) -> Result<()> {
+        let _lock = loop {
+            if !force {
+                self.check_nothing_unapplied()?;
+            }
+            match self.access() {
+                Ok(Access::Running(client)) => drop(client.stop(false)),
+                Ok(Access::Stopped(lock)) => break Some(lock),
+                // Even a session whose trace is damaged can be removed.
+                Err(_) if force && !Lock::is_held(&self.trace_path()) => break None,
+                Err(error) => return Err(error),
+            }
+        };
+        self.erase().with_context(|| format!("cannot remove {}", self.name))
+    }
+
+    fn check_nothing_unapplied(&self) -> Result<()> {
+        let (name, standing) = (&self.name, self.standing()?);
+        if standing.unsaved {
+            return Err(Error::declined(format!("{name} was cut short, and may have changes that no step holds"))
+                .hint(format!("`pinfold resume {name}` recovers them; `pinfold rm --force {name}` discards them")));
+        }
+        match self.delivery(&self.header()?, standing.tree)?.changes.len() {
+            0 => Ok(()),
+            changes => Err(Error::declined(format!("{name} has {}", count(changes, "unapplied change")))
+                .hint(format!("`pinfold diff {name}` shows them; `pinfold rm --force {name}` discards them"))),
+        }
+    }
+
+    /// Deletes the session's folder. The trace goes last, since it holds the lock.
+    pub(super) fn erase(&self) -> std::io::Result<()> {
+        self.reclaim_cgroups()?;
+        let folder = fs::open_trusted_folder(&self.folder())?;
+        fs::list(&folder)?
+            .iter()
+            .filter(|name| &name[..] != b"trace.jsonl")
+            .try_for_each(|name| fs::remove(&folder, name))?;
+        fs::remove_path(&self.marker())?;
+        fs::remove_path(&self.folder())
+    }
+
+    pub(super) fn look(&self, settle: bool) -> Result<(Standing, Option<Live>)> {
+        // The second try is for a supervisor that stops while it is being asked.
+        let mut tries = 0;
+        loop {
+            tries += 1;
+            match self.reach()?.map(|mut client| client.standing(settle)) {
+                Some(Ok(live)) => return Ok((live.standing.clone(), Some(live))),
+                Some(Err(error)) if tries == 2 => return Err(error),
+                Some(Err(_)) => {}
+                None => return Ok((Standing::read(&self.trace_path())?, None)),
+            }
+        }
+    }
+
+    /// For readers, who need not wait for a stopped session's supervisor to finish tidying up.
+    fn reach(&self) -> Result<Option<Client>> {
+        if let Some(client) = self.try_connect() {
+            return Ok(Some(client));
+        }
+        if Standing::at_stop(&self.trace_path()).is_some() && Lock::is_held(&self.trace_path()) {
+            return Ok(None);
+        }
+        Ok(match self.access()? {
+            Access::Running(client) => Some(client),
+            Access::Stopped(_) => None,
+        })
+    }
+
+    /// Waits until the session is either running or stopped, and recovers it if it crashed.
+    pub(super) fn access(&self) -> Result<Access> {
+        let began = Instant::now();
+        loop {
+            if let Some(client) = self.try_connect() {
+                return Ok(Access::Running(client));
+            }
+            if let Some(lock) =
+                Lock::try_take(&self.trace_path()).with_context(|| format!("cannot open the session {}", self.name))?
+            {
+                self.recover(&lock)?;
+                return Ok(Access::Stopped(lock));
+            }
+            if began.elapsed() > PATIENCE {
+                return Err(Error::new(format!("the session {} is still starting or stopping", self.name)));
+            }
+            std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_micros(200), Duration::from_millis(50)));
+        }
+    }
+
+    fn try_connect(&self) -> Option<Client> {
+        self.at_socket(UnixStream::connect).ok().map(|socket| Client::new(self.name.clone(), socket))
+    }
+
+    fn ended_jobs(&self) -> Result<Vec<(JobInfo, Streams)>> {
+        let mut jobs = Vec::new();
+        for line in Reader::open(&self.trace_path())? {
+            if let Record::JobEnd(end) = line?.record {
+                jobs.push((
+                    JobInfo { job: end.call, argv: end.argv, ending: end.ending, processes: Vec::new() },
+                    end.streams,
+                ));
+            }
+        }
+        Ok(jobs)
+    }
+}
+
+pub(super) fn stopped(name: &SessionName) -> Error {
+    Error::new(format!("the session {name} is stopped")).hint(format!("`pinfold resume {name}` starts it again"))
+}
+
+impl Postings {
+    pub(super) fn records(self, caller: trace::Caller) -> impl Iterator<Item = Record> {
+        self.amounts.into_iter().map(move |(account, amount)| {
+            let posting = Posting { account, amount, caller: Some(caller.clone()), call: None };
+            if self.extends { Record::Extend(posting) } else { Record::Charge(posting) }
+        })
+    }
+}

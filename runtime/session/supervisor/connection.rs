@@ -1,0 +1,110 @@
+//! Serves one client.
+
+use std::rc::Rc;
+
+use super::channel::Channel;
+use super::state::{Phase, Supervisor};
+use crate::error::{Context, Error, Result};
+use crate::guest::protocol::Wanted;
+use crate::session::protocol::{JobInfo, Output, Reply, Request};
+use crate::sys::process;
+use crate::trace::{Caller, Ending, Outcome};
+
+impl Supervisor {
+    pub async fn converse(self: &Rc<Self>, client: Channel) {
+        let mut phase = self.phase.subscribe();
+        loop {
+            let received = tokio::select! {
+                biased;
+                received = client.receive() => received,
+                _ = phase.wait_for(|phase| matches!(phase, Phase::Stopped(_))) => break,
+            };
+            match received {
+                // Input for a call that has just ended.
+                Ok(Some((Request::Input(_), _))) => {}
+                Ok(Some((request, _))) => {
+                    client.send(&self.serve(request, &client).await.unwrap_or_else(Reply::Failed), &[])
+                }
+                Ok(None) => break,
+                Err(error) => {
+                    let error = Error::new(format!("the session's supervisor did not understand the request: {error}"));
+                    client.send(
+                        &Reply::Failed(error.hint("if Pinfold was upgraded, stop the session and resume it")),
+                        &[],
+                    );
+                    break;
+                }
+            }
+        }
+        client.flush().await;
+        drop(client);
+        if self.is_running() && self.open.borrow().is_empty() {
+            process::release_free_memory();
+        }
+    }
+
+    async fn serve(self: &Rc<Self>, request: Request, client: &Channel) -> Result<Reply> {
+        let caller = |via: &str| {
+            let peer = rustix::net::sockopt::socket_peercred(client.socket()).context("cannot tell who is calling")?;
+            Ok::<_, Error>(Caller { uid: peer.uid.as_raw(), pid: peer.pid.as_raw_pid(), via: via.into() })
+        };
+        let standing = || Reply::Standing(Box::new(self.live(self.standing())));
+        Ok(match request {
+            Request::Call(request) => {
+                let caller = caller(&request.via)?;
+                Reply::Answer(Box::new(self.perform(request, caller, client).await?))
+            }
+            Request::Input(_) => Reply::Done,
+            Request::Standing { settle } => {
+                if settle && self.is_running() {
+                    self.settle().await?;
+                }
+                standing()
+            }
+            Request::Jobs => {
+                let processes =
+                    self.survey(Wanted { memory_over: Some(u64::MAX), ..Wanted::default() }).await.processes;
+                let describe = |job: &Rc<super::job::Job>| JobInfo {
+                    job: job.call,
+                    argv: job.argv.clone(),
+                    ending: Ending::imposed(Outcome::Running),
+                    processes: processes.iter().filter(|process| process.call == job.call).cloned().collect(),
+                };
+                Reply::Jobs(self.all_jobs().iter().map(describe).collect())
+            }
+            Request::JobOutput(call) => {
+                for job in self.job(call).iter() {
+                    client.send(&Reply::Output(Output::Stdout), &job.output[0].borrow().shown());
+                    client.send(&Reply::Output(Output::Stderr), &job.output[1].borrow().shown());
+                }
+                Reply::Done
+            }
+            Request::KillJob(call) => {
+                let job = self
+                    .job(call)
+                    .ok_or_else(|| Error::new(format!("{} has no running job {call}", self.session.name)))?;
+                self.cut(&job, Outcome::Interrupted, None);
+                self.until_finished(&job).await;
+                let _ = self.jobs.subscribe().wait_for(|jobs| !jobs.contains_key(&call)).await;
+                Reply::Done
+            }
+            Request::Post(postings) => {
+                if matches!(*self.phase.borrow(), Phase::Stopped(_)) {
+                    return Err(Error::new("the session was stopping; try again"));
+                }
+                let caller = caller(&postings.via)?;
+                postings.records(caller).try_for_each(|record| self.record(&record))?;
+                standing()
+            }
+            Request::Stop { durably } => {
+                self.request_stop("asked to stop", durably);
+                let mut phase = self.phase.subscribe();
+                let _ = phase.wait_for(|phase| matches!(phase, Phase::Stopped(_))).await;
+                let Phase::Stopped(stopped) = self.phase.borrow().clone() else {
+                    unreachable!("a session stays stopped")
+                };
+                Reply::Standing(Box::new(self.live(*stopped?)))
+            }
+        })
+    }
+}

@@ -1,0 +1,92 @@
+//! The supervisor's picture of a call's processes.
+
+use std::cell::RefCell;
+use std::os::fd::OwnedFd;
+
+use tokio::sync::watch;
+
+use super::capture::Capture;
+use crate::error::Error;
+use crate::policy::{Denial, DenialKind};
+use crate::text::Text;
+use crate::trace::{CallId, Ending, Outcome, Usage};
+
+/// The trace has every refusal; an answer has this many.
+const MOST_DENIALS: usize = 100;
+
+pub struct Job {
+    pub call: CallId,
+    pub argv: Vec<Text>,
+    pub state: watch::Sender<JobState>,
+    /// Standard output and error.
+    pub output: [RefCell<Capture>; 2],
+    pub denials: Denials,
+}
+
+#[derive(Default)]
+pub struct JobState {
+    /// The far ends of its standard streams, until they are taken.
+    pub streams: Option<[OwnedFd; 3]>,
+    pub not_started: Option<Error>,
+    /// Whether the gate let the command itself start, or the outcome if not, once that is known.
+    pub launched: Option<Result<(), Outcome>>,
+    pub exit: Option<(Ending, Usage)>,
+    /// No process is left.
+    pub finished: bool,
+    /// Why Pinfold ended it.
+    pub cut: Option<Outcome>,
+}
+
+impl Job {
+    pub fn new(call: CallId, argv: Vec<Text>, most_output: usize) -> Self {
+        let output = [(); 2].map(|()| RefCell::new(Capture::new(most_output)));
+        Self { call, argv, state: watch::Sender::default(), output, denials: Denials::default() }
+    }
+
+    pub async fn until(&self, condition: impl Fn(&JobState) -> bool) {
+        let _ = self.state.subscribe().wait_for(condition).await;
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.state.borrow().finished
+    }
+
+    /// How it has ended so far.
+    pub fn ending(&self) -> Ending {
+        let state = self.state.borrow();
+        match (state.cut, state.exit) {
+            (Some(outcome), _) => Ending::imposed(outcome),
+            (_, Some(_)) if let Some(Err(outcome)) = state.launched => Ending::imposed(outcome),
+            (_, Some((ending, _))) => ending,
+            (_, None) => Ending::imposed(Outcome::Running),
+        }
+    }
+}
+
+/// Refusals that have yet to be reported.
+#[derive(Default)]
+pub struct Denials(RefCell<Vec<(i32, Denial)>>);
+
+impl Denials {
+    /// A shell that is refused tries the next folder on its PATH, so one process is listed once for a refusal.
+    pub fn add(&self, pid: i32, denial: Denial) {
+        let mut denials = self.0.borrow_mut();
+        let entry = (pid, denial);
+        if (denials.len() < MOST_DENIALS || pid == 0) && !denials.contains(&entry) {
+            denials.push(entry);
+        }
+    }
+
+    /// One that is about the call as a whole.
+    pub fn add_own(&self, denial: Denial) {
+        self.add(0, denial);
+    }
+
+    pub fn any(&self, kind: DenialKind, subject: &str) -> bool {
+        self.0.borrow().iter().any(|(_, denial)| denial.kind == kind && denial.subject == subject)
+    }
+
+    pub fn take(&self) -> Vec<Denial> {
+        self.0.take().into_iter().map(|(_, denial)| denial).collect()
+    }
+}

@@ -1,0 +1,19 @@
+//! The process that runs one session, from outside its container. It holds the budget, the trace
+//! and the workspace, and treats what the guest says as hostile.
+
+mod boot;
+mod call;
+mod capture;
+mod channel;
+mod connection;
+mod disk;
+mod job;
+mod reports;
+mod run;
+mod shutdown;
+mod state;
+mod steps;
+mod streams;
+mod watchdog;
+
+pub use boot::supervise;

@@ -1,0 +1,171 @@
+//! Acts on what the guest reports. Nothing in a report is taken on trust.
+
+use std::rc::Rc;
+
+use super::state::{Phase, Supervisor, blocking};
+use crate::error::{Context, Error, Result};
+use crate::guest::protocol::{Order, Question, Report};
+use crate::policy::{Account, Denial, DenialKind};
+use crate::text::Text;
+use crate::trace::{CallId, Ending, Outcome, Posting, Process, Record};
+use crate::workspace::Room;
+
+/// Past this many, reading every file again is cheaper than remembering which were linked.
+const MOST_LINKED: usize = 200_000;
+
+impl Supervisor {
+    /// Runs until the guest has gone.
+    pub async fn hear_guest(self: Rc<Self>) {
+        let heard: Result<()> = async {
+            while let Some((report, bytes)) = self.guest.receive().await.context("cannot understand the guest")? {
+                self.act_on(report, &bytes)?;
+            }
+            Err(Error::new("the container has ended: its first process was killed"))
+        }
+        .await;
+        if let (Err(error), false) = (heard, matches!(*self.phase.borrow(), Phase::Stopped(_))) {
+            self.fail(error);
+        }
+        self.surveyors.take();
+        for job in self.all_jobs() {
+            job.state
+                .send_modify(|state| (state.cut, state.finished) = (state.cut.or(Some(Outcome::Interrupted)), true));
+        }
+    }
+
+    fn act_on(self: &Rc<Self>, report: Report, bytes: &[u8]) -> Result<()> {
+        let job = |call| {
+            self.job(call).ok_or_else(|| Error::new(format!("the guest spoke of call {call}, which is not running")))
+        };
+        match report {
+            Report::Started { call } => {
+                let [stdin, stdout, stderr] =
+                    [(); 3].map(|()| self.guest.take_fd().context("cannot take a command's streams"));
+                let streams = [stdin?, stdout?, stderr?];
+                job(call)?.state.send_modify(|state| state.streams = Some(streams));
+            }
+            Report::NotStarted { call, error, out_of_processes } => {
+                let job = job(call)?;
+                if out_of_processes {
+                    self.cut(&job, Outcome::OverLimit, Some(self.out_of_processes()));
+                }
+                job.state.send_modify(|state| (state.not_started, state.finished) = (Some(error), true));
+            }
+            Report::Process(process) => self.record_process(*process, bytes)?,
+            Report::Ask { question, call, about } => self.answer(question, call, about)?,
+            Report::Linking(path) => {
+                let mut linked = self.linked.borrow_mut();
+                if linked.len() < MOST_LINKED && path.is_plain_relative() {
+                    linked.insert(path);
+                }
+            }
+            Report::Exited { call, ending, usage, leftovers, all_cpu_ms } => {
+                self.clocks.cpu_ms.set(self.clocks.cpu_ms.get().max(all_cpu_ms));
+                // Any other outcome is the supervisor's to give.
+                let ending = ending.signal.map_or(Ending::exited(ending.exit_code.unwrap_or(1)), Ending::signaled);
+                job(call)?
+                    .state
+                    .send_modify(|state| (state.exit, state.finished) = (Some((ending, usage)), !leftovers));
+            }
+            Report::Finished { call } => job(call)?.state.send_modify(|state| state.finished = true),
+            Report::Survey(survey) => {
+                self.clocks.cpu_ms.set(self.clocks.cpu_ms.get().max(survey.cpu_ms));
+                self.surveyors.borrow_mut().pop_front().map(|surveyor| surveyor.send(survey));
+            }
+        }
+        Ok(())
+    }
+
+    fn record_process(&self, mut process: Process, script: &[u8]) -> Result<()> {
+        if let Some(described) = process.script.as_mut().filter(|described| !script.is_empty() || described.size == 0) {
+            described.blob = self.store.put(script).context("cannot store a script")?;
+        }
+        let is_between_calls = !self.trace.borrow().progress().open.contains_key(&process.call);
+        if is_between_calls {
+            self.between_calls.has_processes.set(true);
+        }
+        if let Some(job) = self.job(process.call) {
+            if let Some(denial) = process.denial.clone() {
+                if is_between_calls { &self.between_calls.denials } else { &job.denials }
+                    .add(process.pid.max(1), denial);
+            }
+            if process.parent.is_none() {
+                let launched = match process.denial.as_ref().map(|denial| denial.kind) {
+                    None => Ok(()),
+                    Some(DenialKind::Budget) => Err(Outcome::OverBudget),
+                    Some(_) => Err(Outcome::Denied),
+                };
+                job.state.send_modify(|state| state.launched = Some(launched));
+            }
+        }
+        self.record(&Record::Process(process))
+    }
+
+    fn answer(self: &Rc<Self>, question: u64, call: CallId, about: Question) -> Result<()> {
+        let this = self.clone();
+        let reply = move |refusal| this.order(&Order::Answer { question, refusal });
+        let this = self.clone();
+        match about {
+            Question::Count { rules, subject } => reply(self.count(call, rules, subject)?),
+            Question::Space(bytes) => {
+                drop(tokio::task::spawn_local(async move { reply(this.reserve(call, bytes).await) }))
+            }
+            Question::Rename(folders) => drop(tokio::task::spawn_local(async move {
+                this.make_renamable(folders).await;
+                reply(None);
+            })),
+        }
+        Ok(())
+    }
+
+    /// Spends one from each counted rule, or from none. It is recorded before the exec goes on.
+    fn count(&self, call: CallId, rules: Vec<String>, subject: String) -> Result<Option<Denial>> {
+        let accounts: Vec<_> = rules.into_iter().map(Account::Command).collect();
+        let refusal = self.ledger(|ledger| {
+            let spent = accounts.iter().find(|account| ledger.left_of(account).is_none_or(|left| left == 0))?;
+            Some(ledger.denial(spent, subject, self.session.name.as_str()))
+        });
+        for account in accounts.into_iter().filter(|_| refusal.is_none()) {
+            self.record(&Record::Charge(Posting { account, amount: 1, caller: None, call: Some(call) }))?;
+        }
+        Ok(refusal)
+    }
+
+    async fn reserve(&self, call: CallId, bytes: u64) -> Option<Denial> {
+        let disk = self.disk.clone();
+        if blocking(move || {
+            disk.poll();
+            disk.take(bytes)
+        })
+        .await
+        {
+            return None;
+        }
+        let limit = self.header.policy.limits.disk;
+        let denial = Denial::limit(
+            "disk",
+            format!("setting aside {} would pass the disk limit of {limit}", crate::policy::Size(bytes)),
+        );
+        self.job(call)?.denials.add_own(denial.clone());
+        Some(denial)
+    }
+
+    /// If this fails, so does the rename, with an error that programs know how to handle.
+    async fn make_renamable(&self, mut folders: Vec<Text>) {
+        let workspace = self.workspace.clone().lock_owned().await;
+        folders.retain(|path| path.is_plain_relative() && workspace.is_base_folder(path));
+        if folders.is_empty() {
+            return;
+        }
+        // While this is there, a crash leaves a working copy that must not be used again.
+        let journal = self.session.folders().unsound();
+        let moved = blocking(move || {
+            std::fs::write(&journal, "")?;
+            let moved = folders.iter().try_for_each(|path| workspace.make_renamable(path));
+            std::fs::remove_file(journal).and(moved)
+        });
+        if let Err(error) = moved.await {
+            tracing::warn!("cannot prepare a folder for renaming: {error}");
+        }
+    }
+}

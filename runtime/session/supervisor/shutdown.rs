@@ -1,0 +1,57 @@
+//! Stopping a session.
+
+use std::io;
+
+use super::state::{Phase, Supervisor};
+use crate::error::{Context, Result};
+use crate::sandbox;
+use crate::sys::fs;
+use crate::trace::{Outcome, Record, Standing, Stop};
+
+impl Supervisor {
+    /// Ends every call, takes a last step, and records the stop.
+    pub async fn shut_down(&self) -> Result<Box<Standing>> {
+        let jobs = self.all_jobs();
+        jobs.iter().for_each(|job| self.cut(job, Outcome::Interrupted, None));
+        for job in &jobs {
+            self.until_finished(job).await;
+        }
+        let _ = self.open.subscribe().wait_for(|open| open.is_empty()).await;
+        let _ = self.jobs.subscribe().wait_for(|jobs| jobs.is_empty()).await;
+        let is_saved = self.settle().await.is_ok();
+        let (reason, durably) = match self.phase.borrow().clone() {
+            Phase::Stopping { reason, durably } => (reason, durably),
+            Phase::Failing(error) => (error.message, false),
+            Phase::Running | Phase::Stopped(_) => unreachable!("a stop is asked for, and made once"),
+        };
+        // A call whose step could not be written is closed by the next command's recovery.
+        if let Some(error) = self.failure().filter(|_| !self.trace.borrow().progress().open.is_empty()) {
+            return Err(error);
+        }
+        let standing = Standing { unsaved: !is_saved, ..self.standing() };
+        self.container.destroy().context("cannot remove the session's cgroups")?;
+        sandbox::remove_copied(&self.session.folders().home, &self.header.policy.filesystem.home)
+            .context("cannot remove the files copied from the home folder")?;
+        self.record(&Record::Stop(Stop { reason, standing: standing.clone() }))?;
+        if durably {
+            self.sync().context("cannot sync the session")?;
+        }
+        Ok(Box::new(standing))
+    }
+
+    /// What is left to do once clients have their answers. The store has everything, so the working copy goes.
+    pub fn tidy_up(&self, standing: &Standing) -> io::Result<()> {
+        if !standing.unsaved {
+            fs::remove_path(&self.session.folders().view)?;
+        }
+        self.sync()?;
+        fs::remove_path(&self.session.marker())
+    }
+
+    /// Objects reach the disk before the trace that names them.
+    fn sync(&self) -> io::Result<()> {
+        self.store.sync_base(&self.header.base)?;
+        self.store.sync()?;
+        self.trace.borrow().sync()
+    }
+}

@@ -1,0 +1,201 @@
+//! What the tasks of a supervisor share.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Mutex, oneshot, watch};
+
+use super::channel::Channel;
+use super::disk::Disk;
+use super::job::{Denials, Job};
+use crate::error::{Error, Result};
+use crate::guest::protocol::{Order, Survey, Wanted};
+use crate::policy::{Denial, Ledger};
+use crate::sandbox::Container;
+use crate::session::Session;
+use crate::session::protocol::Live;
+use crate::store::Store;
+use crate::text::Text;
+use crate::trace::{CallId, Header, Meters, Outcome, Record, Standing, Writer};
+use crate::workspace::Workspace;
+
+/// A guest that takes longer than this to answer or to kill has failed.
+pub const GUEST_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Supervisor {
+    pub session: Session,
+    pub header: Header,
+    pub store: Arc<Store>,
+    pub trace: RefCell<Writer>,
+    pub container: Container,
+    pub guest: Channel,
+    /// Held from a checkpoint until its step is recorded, so that steps and trees stay in order.
+    pub workspace: Arc<Mutex<Workspace>>,
+    pub disk: Arc<Disk>,
+    /// The calls that have processes.
+    pub jobs: watch::Sender<BTreeMap<CallId, Rc<Job>>>,
+    /// The calls that have no step yet, each with the others that have been open beside it.
+    pub open: watch::Sender<BTreeMap<CallId, Vec<CallId>>>,
+    pub between_calls: BetweenCalls,
+    /// Who is waiting for a survey, in the order that they asked.
+    pub surveyors: RefCell<VecDeque<oneshot::Sender<Survey>>>,
+    /// Files that were given another name since the last checkpoint.
+    pub linked: RefCell<HashSet<Text>>,
+    pub clocks: Clocks,
+    /// How often the session was seen at its process limit, where no cgroup counts that.
+    pub crowded: Cell<u64>,
+    pub phase: watch::Sender<Phase>,
+}
+
+/// What jobs have done since their calls ended.
+#[derive(Default)]
+pub struct BetweenCalls {
+    pub has_processes: Cell<bool>,
+    pub denials: Denials,
+}
+
+#[derive(Clone)]
+pub enum Phase {
+    Running,
+    Stopping {
+        reason: String,
+        durably: bool,
+    },
+    /// Something that the promises rest on has failed, so nothing more may run.
+    Failing(Error),
+    Stopped(Result<Box<Standing>>),
+}
+
+pub struct Clocks {
+    pub before: Meters,
+    pub began: Instant,
+    /// The guest's latest figure for this container.
+    pub cpu_ms: Cell<u64>,
+}
+
+impl Supervisor {
+    /// Appends to the trace. If that fails, the session stops.
+    pub fn record(&self, record: &Record) -> Result<()> {
+        let appended = self.trace.borrow_mut().append(record);
+        appended.map_err(|error| self.fail(error))
+    }
+
+    /// Ends every process at once and stops the session. Returns the error for its caller to report.
+    pub fn fail(&self, error: Error) -> Error {
+        self.container.kill();
+        let name = &self.session.name;
+        let error =
+            error.hint(format!("the session has stopped, and its steps are kept; `pinfold resume {name}` goes on"));
+        self.phase.send_if_modified(|phase| {
+            let is_first = matches!(phase, Phase::Running | Phase::Stopping { .. });
+            if is_first {
+                tracing::error!("{error}");
+                *phase = Phase::Failing(error.clone());
+            }
+            is_first
+        });
+        error
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        match &*self.phase.borrow() {
+            Phase::Failing(error) => Some(error.clone()),
+            _ => None,
+        }
+    }
+
+    pub fn request_stop(&self, reason: &str, durably: bool) {
+        self.phase.send_modify(|phase| match phase {
+            Phase::Running => *phase = Phase::Stopping { reason: reason.into(), durably },
+            Phase::Stopping { durably: already, .. } => *already |= durably,
+            _ => {}
+        });
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(*self.phase.borrow(), Phase::Running)
+    }
+
+    pub fn meters(&self) -> Meters {
+        let Clocks { before, began, cpu_ms } = &self.clocks;
+        let cpu_ms = self.container.cgroups.cpu_time().map_or(cpu_ms.get(), |time| time.as_millis() as u64);
+        Meters {
+            wall_ms: before.wall_ms + began.elapsed().as_millis() as u64,
+            cpu_ms: before.cpu_ms.saturating_add(cpu_ms),
+            stored_bytes: self.disk.stored(),
+        }
+    }
+
+    /// The ledger, with its clocks read now.
+    pub fn ledger<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
+        let mut trace = self.trace.borrow_mut();
+        trace.advance(self.meters());
+        read(&trace.progress().standing.ledger)
+    }
+
+    pub fn standing(&self) -> Standing {
+        self.ledger(|_| ());
+        self.trace.borrow().progress().standing.clone()
+    }
+
+    pub fn live(&self, standing: Standing) -> Live {
+        let notified = self.workspace.try_lock().map_or(true, |workspace| workspace.is_notified());
+        Live { standing, pid: std::process::id(), jobs: self.jobs.borrow().len(), notified }
+    }
+
+    pub fn job(&self, call: CallId) -> Option<Rc<Job>> {
+        self.jobs.borrow().get(&call).cloned()
+    }
+
+    pub fn all_jobs(&self) -> Vec<Rc<Job>> {
+        self.jobs.borrow().values().cloned().collect()
+    }
+
+    pub fn order(&self, order: &Order) {
+        self.guest.send(order, &[]);
+    }
+
+    /// Ends every process of a job. A limit gives them no time to tidy up.
+    pub fn cut(&self, job: &Job, outcome: Outcome, why: Option<Denial>) {
+        if job.is_finished() {
+            return;
+        }
+        job.state.send_modify(|state| state.cut = state.cut.or(Some(outcome)));
+        why.into_iter().for_each(|denial| job.denials.add_own(denial));
+        self.order(&Order::End {
+            call: job.call,
+            gently: !matches!(outcome, Outcome::OverLimit | Outcome::OverBudget),
+        });
+    }
+
+    /// Waits for a job that has been cut.
+    pub async fn until_finished(&self, job: &Job) {
+        if tokio::time::timeout(GUEST_PATIENCE, job.until(|state| state.finished)).await.is_err() {
+            self.fail(Error::new("the guest did not end a call's processes"));
+        }
+    }
+
+    /// Asks the guest about the processes. With none, or no guest, there is nothing to tell.
+    pub async fn survey(&self, wanted: Wanted) -> Survey {
+        if self.jobs.borrow().values().all(|job| job.is_finished()) {
+            return Survey::default();
+        }
+        let (sender, answer) = oneshot::channel();
+        self.surveyors.borrow_mut().push_back(sender);
+        self.order(&Order::Survey(wanted));
+        let answered = tokio::time::timeout(GUEST_PATIENCE, answer).await;
+        answered
+            .map_err(|_| self.fail(Error::new("the guest has stopped answering")))
+            .ok()
+            .and_then(Result::ok)
+            .unwrap_or_default()
+    }
+}
+
+/// Runs work that may take long on another thread, so that streams, the gate and the watchdog go on.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}

@@ -1,0 +1,224 @@
+//! Holds the limits and budgets that the kernel does not, and notices when the kernel has held one.
+//! It sleeps while the session has no processes, and looks more often the nearer a limit is.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::job::Job;
+use super::state::{Supervisor, blocking};
+use crate::guest::protocol::{Survey, Wanted};
+use crate::policy::{Account, Denial, DenialKind};
+use crate::text::command_line;
+use crate::trace::{Ending, Enforcer, Outcome, Record};
+
+const SHORTEST_SLEEP: Duration = Duration::from_millis(10);
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// Bytes a second that a session is assumed able to fill, of memory or of disk.
+const FASTEST_FILL: f64 = 8e9;
+/// How much of the clocks a crash can lose while processes run.
+const METERS_EVERY: Duration = Duration::from_secs(5);
+
+/// How often the session has met its memory and process limits.
+#[derive(Clone, Copy)]
+pub struct Pressure {
+    memory_kills: u64,
+    refused_forks: u64,
+}
+
+fn sleep_for(bytes_left: u64) -> Duration {
+    Duration::from_secs_f64(bytes_left as f64 / FASTEST_FILL).clamp(SHORTEST_SLEEP, LONGEST_SLEEP)
+}
+
+impl Supervisor {
+    pub async fn watch_processes(self: Rc<Self>) {
+        let (limit, mut last_meters) = (self.header.policy.limits.memory.0, Instant::now());
+        let watches_memory = self.is_held_by("memory", Enforcer::Watchdog);
+        let meters_cpu = self.ledger(|ledger| ledger.left_of(&Account::Cpu).is_some())
+            && self.container.cgroups.cpu_time().is_none();
+        let (mut memory, mut kills) = (0, 0);
+        loop {
+            if self.until_busy().await {
+                (memory, kills) = (0, self.container.cgroups.memory_kills());
+            }
+            let nap = if watches_memory { sleep_for(limit.saturating_sub(memory)) } else { LONGEST_SLEEP };
+            sleep(nap.min(self.time_left().max(Duration::from_millis(1)))).await;
+            if let Ok(mut workspace) = self.workspace.try_lock() {
+                workspace.drain_events();
+            }
+            if watches_memory || meters_cpu || self.is_held_by("processes", Enforcer::Rlimit) {
+                let survey = self
+                    .survey(Wanted {
+                        memory_over: watches_memory.then_some(limit),
+                        files: watches_memory,
+                        mappings: false,
+                    })
+                    .await;
+                memory = survey.memory;
+                self.note_crowding(&survey);
+                if memory > limit {
+                    self.cut_largest(&survey);
+                }
+            }
+            // The kernel does not say whose process it killed, but with one call open there is no doubt whom to tell.
+            let has_killed = std::mem::replace(&mut kills, self.container.cgroups.memory_kills()) < kills;
+            let open: Vec<_> = self.open.borrow().keys().filter_map(|&call| self.job(call)).collect();
+            if let (true, [only]) = (has_killed, &open[..]) {
+                self.cut(only, Outcome::OverLimit, Some(self.out_of_memory()));
+            }
+            self.enforce_clocks();
+            if last_meters.elapsed() >= METERS_EVERY && self.is_running() {
+                last_meters = Instant::now();
+                let has_clock =
+                    self.ledger(|ledger| ledger.left_of(&Account::Wall).or(ledger.left_of(&Account::Cpu)).is_some());
+                has_clock.then(|| self.record(&Record::Meters(self.meters())));
+            }
+        }
+    }
+
+    pub async fn watch_disk(self: Rc<Self>) {
+        loop {
+            self.until_busy().await;
+            sleep(sleep_for(self.disk.poll())).await;
+            if !self.jobs.borrow().is_empty() && (self.disk.poll() == 0 || self.disk.is_due()) {
+                self.check_disk().await;
+            }
+        }
+    }
+
+    pub fn pressure(&self) -> Pressure {
+        let cgroups = &self.container.cgroups;
+        Pressure { memory_kills: cgroups.memory_kills(), refused_forks: cgroups.refused_forks() + self.crowded.get() }
+    }
+
+    /// How a call has ended, given the limits that the session met while it ran.
+    pub async fn judge_limits(&self, job: &Job, before: Pressure) -> Ending {
+        let ending = job.ending();
+        if !matches!(ending.outcome, Outcome::Exited | Outcome::Signaled | Outcome::TimedOut) {
+            return ending;
+        }
+        if ending.failed() && self.is_held_by("processes", Enforcer::Rlimit) {
+            self.note_crowding(&self.survey(Wanted::default()).await);
+        }
+        let (now, limits) = (self.pressure(), &self.header.policy.limits);
+        let is_alone = self.open.borrow().get(&job.call).is_none_or(Vec::is_empty);
+        let peaked = self.is_held_by("memory", Enforcer::Watchdog)
+            && job.state.borrow().exit.is_some_and(|(_, usage)| usage.peak_memory > limits.memory.0);
+        let is_disk_over = (self.disk.poll() == 0 || self.disk.is_overrun()) && self.check_disk().await;
+        // A shell passes on the signal that a file past the limit brings as its exit status.
+        let wrote_too_much = ending.exit_code == Some(128 + libc::SIGXFSZ)
+            || (ending.failed() && job.denials.any(DenialKind::Limit, "disk"));
+        let met = [
+            (now.memory_kills > before.memory_kills || peaked, ending.failed() || is_alone, self.out_of_memory()),
+            (now.refused_forks > before.refused_forks, ending.failed(), self.out_of_processes()),
+            (is_disk_over || wrote_too_much, true, self.out_of_disk()),
+        ];
+        let mut is_over = false;
+        for (_, decides, denial) in met.into_iter().filter(|(was_met, ..)| *was_met) {
+            is_over |= decides;
+            if !job.denials.any(DenialKind::Limit, &denial.subject) {
+                job.denials.add_own(denial);
+            }
+        }
+        if !is_over || ending.outcome == Outcome::TimedOut {
+            return ending;
+        }
+        self.cut(job, Outcome::OverLimit, None);
+        self.until_finished(job).await;
+        if ending.failed() {
+            Ending { outcome: Outcome::OverLimit, ..ending }
+        } else {
+            Ending::imposed(Outcome::OverLimit)
+        }
+    }
+
+    pub fn out_of_processes(&self) -> Denial {
+        let (limit, name) = (self.header.policy.limits.processes, &self.session.name);
+        Denial::limit("processes", format!("the session reached its limit of {limit} processes and threads"))
+            .hint(format!("end some jobs (`pinfold jobs {name}`), or raise `processes` under [limits] in a policy"))
+    }
+
+    fn out_of_memory(&self) -> Denial {
+        Denial::limit(
+            "memory",
+            format!("the session went past its memory limit of {}", self.header.policy.limits.memory),
+        )
+    }
+
+    fn out_of_disk(&self) -> Denial {
+        Denial::limit("disk", format!("the session went past its disk limit of {}", self.header.policy.limits.disk))
+            .hint("delete files in the workspace, $HOME or /tmp, or raise `disk` under [limits] in a policy")
+    }
+
+    /// Returns whether it had to wait.
+    async fn until_busy(&self) -> bool {
+        let is_idle = self.jobs.borrow().is_empty();
+        let _ = self.jobs.subscribe().wait_for(|jobs| !jobs.is_empty()).await;
+        is_idle
+    }
+
+    fn is_held_by(&self, limit: &str, enforcer: Enforcer) -> bool {
+        self.container.enforcement.get(limit) == Some(&enforcer)
+    }
+
+    fn note_crowding(&self, survey: &Survey) {
+        if self.is_held_by("processes", Enforcer::Rlimit) && survey.threads >= self.header.policy.limits.processes {
+            self.crowded.set(self.crowded.get() + 1);
+        }
+    }
+
+    fn cut_largest(&self, survey: &Survey) {
+        let mut by_call = BTreeMap::<_, u64>::new();
+        for process in &survey.processes {
+            let total = by_call.entry(process.call).or_default();
+            *total = total.saturating_add(process.memory);
+        }
+        if let Some(job) = by_call.into_iter().max_by_key(|&(_, memory)| memory).and_then(|(call, _)| self.job(call)) {
+            self.cut(&job, Outcome::OverLimit, Some(self.out_of_memory()));
+        }
+    }
+
+    /// The soonest that the wall or the CPU budget could run out.
+    fn time_left(&self) -> Duration {
+        let cpus = self.header.policy.limits.cpus.ceil() as u64;
+        let left = self.ledger(|ledger| {
+            ledger
+                .left_of(&Account::Wall)
+                .into_iter()
+                .chain(ledger.left_of(&Account::Cpu).map(|left| left / cpus))
+                .min()
+        });
+        left.map_or(Duration::MAX, Duration::from_millis)
+    }
+
+    fn enforce_clocks(&self) {
+        for job in self.all_jobs() {
+            let denial = self.ledger(|ledger| {
+                let spent = [Account::Wall, Account::Cpu].into_iter().find(|clock| ledger.left_of(clock) == Some(0))?;
+                Some(ledger.denial(&spent, command_line(&job.argv), self.session.name.as_str()))
+            });
+            if denial.is_some() {
+                self.cut(&job, Outcome::OverBudget, denial);
+            }
+        }
+    }
+
+    /// Counts the disk, and if the session has gone over, ends every job: there is no telling which one wrote it.
+    async fn check_disk(&self) -> bool {
+        let unlinked = self.survey(Wanted { files: true, ..Wanted::default() }).await.unlinked_bytes;
+        let disk = self.disk.clone();
+        if !blocking(move || disk.check(unlinked)).await {
+            return false;
+        }
+        let jobs = self.all_jobs();
+        jobs.iter().for_each(|job| self.cut(job, Outcome::OverLimit, Some(self.out_of_disk())));
+        for job in &jobs {
+            self.until_finished(job).await;
+        }
+        let disk = self.disk.clone();
+        blocking(move || disk.settle()).await;
+        true
+    }
+}

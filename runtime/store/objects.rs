@@ -1,0 +1,170 @@
+//! The store on disk: one file for each object, named by its hash and renamed into place whole.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use tempfile::NamedTempFile;
+
+use super::Id;
+use super::tree::Node;
+
+const BLOCK: u64 = 4096;
+/// Past this many objects, one sync of the file system beats a sync of each.
+const MOST_SYNCED_SINGLY: usize = 32;
+/// Files up to this size are read in one piece.
+const BUFFER: usize = 256 << 10;
+
+pub struct Store {
+    root: PathBuf,
+    /// The disk space taken by the objects that this handle has added.
+    added: AtomicU64,
+    /// Objects that this handle relies on and has not synced.
+    unsynced: Mutex<Vec<Id>>,
+    pub(super) nodes: Mutex<HashMap<Id, Arc<Node>>>,
+}
+
+impl Store {
+    pub fn at(root: PathBuf) -> Self {
+        Self { root, added: AtomicU64::new(0), unsynced: Mutex::default(), nodes: Mutex::default() }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn added_bytes(&self) -> u64 {
+        self.added.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn path(&self, id: Id) -> PathBuf {
+        let name = id.to_string();
+        self.root.join(format!("objects/{}/{}", &name[..2], &name[2..]))
+    }
+
+    /// The size is checked because a power cut can leave an object cut short.
+    pub fn has(&self, id: Id, size: u64) -> bool {
+        let found = std::fs::metadata(self.path(id)).is_ok_and(|found| found.len() == size);
+        if found {
+            // Whoever wrote it may not have synced it.
+            self.rely_on(id);
+        }
+        found
+    }
+
+    pub fn put(&self, bytes: &[u8]) -> io::Result<Id> {
+        let id = Id::of(bytes);
+        if !self.has(id, bytes.len() as u64) {
+            let mut draft = self.draft(id)?;
+            draft.as_file_mut().write_all(bytes)?;
+            self.publish(draft, id, bytes.len() as u64)?;
+        }
+        Ok(id)
+    }
+
+    /// Stores the first `size` bytes of a file that hashed to `expected`. Returns what was really
+    /// copied, which differs if someone is still writing.
+    pub fn put_file(&self, file: &File, expected: Id, size: u64) -> io::Result<(Id, u64)> {
+        let draft = self.draft(expected)?;
+        let (id, size) = copy_and_hash(file, size, draft.as_file())?;
+        if id != expected {
+            std::fs::create_dir_all(self.folder(id))?;
+        }
+        self.publish(draft, id, size)?;
+        Ok((id, size))
+    }
+
+    /// Reads a small object, and checks it against its name.
+    pub fn read(&self, id: Id) -> io::Result<Vec<u8>> {
+        let described = |error: io::Error| io::Error::new(error.kind(), format!("stored object {id:.16}: {error}"));
+        let bytes = std::fs::read(self.path(id)).map_err(described)?;
+        if Id::of(&bytes) == id { Ok(bytes) } else { Err(described(io::Error::other("it is damaged"))) }
+    }
+
+    /// Makes every object that this handle has used survive a power cut.
+    pub fn sync(&self) -> io::Result<()> {
+        let unsynced = std::mem::take(&mut *self.unsynced.lock().expect("no panic while locked"));
+        if unsynced.len() > MOST_SYNCED_SINGLY {
+            return self.sync_file_system();
+        }
+        let files = unsynced.iter().map(|&id| self.path(id));
+        let folders = unsynced.iter().map(|&id| self.folder(id));
+        files.chain(folders).try_for_each(|path| match File::open(path) {
+            // Collected since, so nothing refers to it.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            file => file?.sync_all(),
+        })
+    }
+
+    pub fn sync_file_system(&self) -> io::Result<()> {
+        Ok(rustix::fs::syncfs(File::open(&self.root)?)?)
+    }
+
+    fn folder(&self, id: Id) -> PathBuf {
+        self.root.join(format!("objects/{id:.2}"))
+    }
+
+    fn draft(&self, id: Id) -> io::Result<NamedTempFile> {
+        let folder = self.folder(id);
+        NamedTempFile::new_in(&folder).or_else(|_| {
+            std::fs::create_dir_all(&folder)?;
+            NamedTempFile::new_in(&folder)
+        })
+    }
+
+    fn publish(&self, draft: NamedTempFile, id: Id, size: u64) -> io::Result<()> {
+        draft.persist(self.path(id))?;
+        self.added.fetch_add(size.next_multiple_of(BLOCK), Ordering::Relaxed);
+        self.rely_on(id);
+        Ok(())
+    }
+
+    fn rely_on(&self, id: Id) {
+        let mut unsynced = self.unsynced.lock().expect("no panic while locked");
+        if unsynced.len() <= MOST_SYNCED_SINGLY && !unsynced.contains(&id) {
+            unsynced.push(id);
+        }
+    }
+}
+
+/// Hashes the first `size` bytes of a file, or as many as it has.
+pub fn hash_file(file: &File, size: u64) -> io::Result<(Id, u64)> {
+    stream(file, size, |_, _| Ok(()))
+}
+
+/// Copies the first `size` bytes into an empty file, by reflink where it can, and hashes the copy.
+pub fn copy_and_hash(from: &File, size: u64, to: &File) -> io::Result<(Id, u64)> {
+    if size <= BUFFER as u64 {
+        return stream(from, size, |offset, piece| to.write_all_at(piece, offset));
+    }
+    if rustix::fs::ioctl_ficlone(to, from).is_ok() {
+        return hash_file(to, to.metadata()?.len());
+    }
+    // Runs of zeroes become holes, so a sparse file stays sparse.
+    let is_hole = |piece: &[u8]| piece.chunks(4096).all(|page| page == &[0; 4096][..page.len()]);
+    let (id, size) =
+        stream(from, size, |offset, piece| if is_hole(piece) { Ok(()) } else { to.write_all_at(piece, offset) })?;
+    to.set_len(size)?;
+    Ok((id, size))
+}
+
+fn stream(file: &File, size: u64, mut each: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<(Id, u64)> {
+    let mut buffer = vec![0; size.min(BUFFER as u64) as usize];
+    let mut hasher = blake3::Hasher::new();
+    let mut offset = 0;
+    while offset < size {
+        let wanted = (size - offset).min(BUFFER as u64) as usize;
+        let read = file.read_at(&mut buffer[..wanted], offset)?;
+        if read == 0 {
+            break;
+        }
+        hasher.update(&buffer[..read]);
+        each(offset, &buffer[..read])?;
+        offset += read as u64;
+    }
+    Ok((hasher.finalize().into(), offset))
+}

@@ -1,0 +1,34 @@
+//! Safe wrappers around the kernel. This is the only module with `unsafe` code.
+
+#![allow(unsafe_code)]
+
+pub mod bpf;
+pub mod fs;
+pub mod lock;
+pub mod mount;
+pub mod net;
+pub mod process;
+pub mod ptrace;
+pub mod reactor;
+pub mod seccomp;
+
+use std::io;
+
+/// Turns the C convention of -1 and `errno` into a `Result`.
+fn check(result: impl Into<i64>) -> io::Result<i64> {
+    match result.into() {
+        -1 => Err(io::Error::last_os_error()),
+        value => Ok(value),
+    }
+}
+
+/// Names this boot. Files that were never synced can be trusted only within the boot that wrote them.
+pub fn boot_id() -> io::Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+pub fn landlock_abi() -> Option<i64> {
+    const VERSION: u32 = 1;
+    // SAFETY: with this flag, the call reads no memory and makes nothing.
+    check(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, VERSION) }).ok()
+}

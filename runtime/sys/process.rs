@@ -1,0 +1,156 @@
+//! Making, replacing and reaping processes.
+
+use std::ffi::{CStr, CString};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+pub use nix::sched::CloneFlags;
+use rustix::process::Pid;
+
+use super::check;
+
+/// Runs `child` in a copy of this process, in the given new namespaces. The copy keeps only the
+/// standard streams and `keep` open, and exits with what `child` returns.
+pub fn fork(namespaces: CloneFlags, keep: &[BorrowedFd], child: impl FnOnce() -> i32) -> io::Result<Pid> {
+    // A lock that another thread holds would stay locked for ever in the copy.
+    if rustix::fs::stat("/proc/self/task")?.st_nlink != 3 {
+        return Err(io::Error::other("cannot fork a process that has threads"));
+    }
+    let flags = namespaces.bits() as libc::c_long | libc::SIGCHLD as libc::c_long;
+    // SAFETY: without CLONE_VM or a stack this is `fork`, and there is one thread.
+    let pid = check(unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) })?;
+    if let Some(pid) = Pid::from_raw(pid as i32) {
+        return Ok(pid);
+    }
+    let mut kept: Vec<u32> = keep.iter().map(|fd| fd.as_raw_fd() as u32).chain([u32::MAX]).collect();
+    kept.sort_unstable();
+    let mut first = 3;
+    for fd in kept {
+        // SAFETY: the copy never returns to the frames that own these descriptors.
+        if first < fd && unsafe { libc::syscall(libc::SYS_close_range, first, fd - 1, 0) } != 0 {
+            exit(125);
+        }
+        first = first.max(fd.saturating_add(1));
+    }
+    exit(std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).unwrap_or(125))
+}
+
+/// Ends the process at once, with no exit handlers.
+pub fn exit(status: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(status) }
+}
+
+/// Closes the descriptors that were inherited, past the standard streams.
+pub fn close_inherited() -> io::Result<()> {
+    let names = super::fs::list(super::fs::open_trusted_folder("/proc/self/fd".as_ref())?)?;
+    for fd in names.iter().filter_map(|name| name.lossy().parse().ok()).filter(|&fd| fd > 2) {
+        // SAFETY: all that this program opens is close-on-exec, so nothing in it owns one that is not.
+        unsafe {
+            if libc::fcntl(fd, libc::F_GETFD) == 0 {
+                libc::close(fd);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Replaces this process, or says why it could not.
+pub fn exec(path: &CStr, argv: &[CString], env: &[CString]) -> io::Error {
+    let Err(errno) = nix::unistd::execve(path, argv, env);
+    errno.into()
+}
+
+/// Gives every signal its default action and unblocks it: both are inherited across exec.
+pub fn reset_signals() {
+    for signal in 1..32 {
+        // SAFETY: the default action runs none of our code.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
+}
+
+/// Sends any signal by number. A negative `pid` names a process group.
+pub fn signal(pid: i32, number: i32) -> io::Result<()> {
+    // SAFETY: `kill` touches no memory.
+    check(unsafe { libc::kill(pid, number) }).map(drop)
+}
+
+/// Reads another process's soft and hard `RLIMIT_LOCKS`.
+pub fn lock_limit(pid: i32) -> io::Result<(u64, u64)> {
+    let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is valid for the write, and no new limit is passed.
+    check(unsafe { libc::prlimit64(pid, libc::RLIMIT_LOCKS, std::ptr::null(), &mut limit) })?;
+    Ok((limit.rlim_cur, limit.rlim_max))
+}
+
+/// A change in a child or a traced task.
+pub struct Waited {
+    pub pid: i32,
+    pub event: Event,
+    /// What it and the children that it waited for have used, once it has ended.
+    pub cpu: Duration,
+    pub peak_memory: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Event {
+    Exited(i32),
+    Killed(i32),
+    /// `ptrace_event` is 0 when a signal is being delivered.
+    Stopped {
+        signal: i32,
+        ptrace_event: i32,
+    },
+}
+
+impl Event {
+    pub fn from_status(status: i32) -> Self {
+        if libc::WIFEXITED(status) {
+            Self::Exited(libc::WEXITSTATUS(status))
+        } else if libc::WIFSIGNALED(status) {
+            Self::Killed(libc::WTERMSIG(status))
+        } else {
+            Self::Stopped { signal: libc::WSTOPSIG(status), ptrace_event: status >> 16 }
+        }
+    }
+}
+
+/// `wait4`. `None` means that there is nothing to report, or nobody to wait for.
+pub fn wait(pid: i32, options: i32) -> Option<Waited> {
+    let mut status = 0;
+    // SAFETY: `rusage` is plain integers.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    loop {
+        // SAFETY: both pointers are valid for the writes.
+        match check(unsafe { libc::wait4(pid, &mut status, options, &mut usage) }) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(_) | Ok(0) => return None,
+            Ok(pid) => {
+                let (event, peak_memory) = (Event::from_status(status), usage.ru_maxrss as u64 * 1024);
+                return Some(Waited { pid: pid as i32, event, cpu: cpu_time(&usage), peak_memory });
+            }
+        }
+    }
+}
+
+/// The CPU time of every descendant that has ended and been waited for.
+pub fn cpu_of_ended_children() -> Duration {
+    use nix::sys::resource::{UsageWho, getrusage};
+    getrusage(UsageWho::RUSAGE_CHILDREN).map_or(Duration::ZERO, |usage| cpu_time(usage.as_ref()))
+}
+
+fn cpu_time(usage: &libc::rusage) -> Duration {
+    let duration = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    duration(usage.ru_utime) + duration(usage.ru_stime)
+}
+
+/// Hands freed heap pages back to the kernel, so that an idle session stays small.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `malloc_trim` touches only free chunks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -1,0 +1,41 @@
+//! Holding a task across its exec, and reading its memory.
+
+use std::io::{self, IoSliceMut};
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+
+use super::check;
+
+pub const EVENT_EXEC: i32 = libc::PTRACE_EVENT_EXEC;
+
+fn request(request: impl Into<i64>, tid: i32, data: i32) -> io::Result<()> {
+    // SAFETY: every request made through here takes a number as its data, not a pointer.
+    check(unsafe { libc::syscall(libc::SYS_ptrace, request.into(), tid, 0, data as libc::c_long) }).map(drop)
+}
+
+/// Attaches without stopping the task. It will stop after an exec, and dies if we do.
+pub fn seize(tid: i32) -> io::Result<()> {
+    request(libc::PTRACE_SEIZE, tid, libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_EXITKILL)
+}
+
+/// Makes the task stop before it next returns to user space.
+pub fn interrupt(tid: i32) -> io::Result<()> {
+    request(libc::PTRACE_INTERRUPT, tid, 0)
+}
+
+/// Lets a stopped task go, delivering `signal` unless it is 0.
+pub fn detach(tid: i32, signal: i32) -> io::Result<()> {
+    request(libc::PTRACE_DETACH, tid, signal)
+}
+
+/// At an exec stop, the id that the task had before the exec.
+pub fn event_message(tid: i32) -> io::Result<i32> {
+    Ok(nix::sys::ptrace::getevent(Pid::from_raw(tid))? as i32)
+}
+
+/// Reads as much of `buffer` as is mapped at `address`.
+pub fn read_memory(tid: i32, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
+    let remote = [RemoteIoVec { base: address as usize, len: buffer.len() }];
+    Ok(process_vm_readv(Pid::from_raw(tid), &mut [IoSliceMut::new(buffer)], &remote)?)
+}

@@ -1,0 +1,14 @@
+//! Descriptors that the event loop watches.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// Makes a descriptor non-blocking, and registers it with the current runtime.
+pub fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    // SAFETY: an `OwnedFd` stays open, and stays the same, for as long as it is owned.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}

@@ -1,0 +1,106 @@
+//! Where a session stands, as the sum of its records. A live session and a resumed one both get
+//! their counts from here, so they can't disagree.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::file::last_record;
+use super::{Call, CallId, Meters, Reader, Record, Start};
+use crate::error::Result;
+use crate::policy::{Account, Ledger};
+use crate::store::TreeId;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Standing {
+    /// The number of the last step.
+    pub step: u64,
+    pub tree: TreeId,
+    pub ledger: Ledger,
+    pub meters: Meters,
+    /// The latest start.
+    pub start: Option<Start>,
+    /// Whether the working copy outlived its supervisor, and may hold changes that no step has.
+    pub unsaved: bool,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Progress {
+    pub standing: Standing,
+    pub last_call: CallId,
+    pub last_process: u64,
+    /// Calls that have been recorded and have no step yet.
+    pub open: BTreeMap<CallId, Call>,
+    /// Whether there is a start with no stop after it.
+    pub running: bool,
+}
+
+impl Standing {
+    pub fn read(trace: &Path) -> Result<Self> {
+        Self::at_stop(trace).map_or_else(|| Ok(Progress::of(&mut Reader::open(trace)?)?.standing), Ok)
+    }
+
+    /// Reads only the end of the trace. `None` unless that is a stop.
+    pub fn at_stop(trace: &Path) -> Option<Self> {
+        match last_record(trace)? {
+            Record::Stop(stop) => Some(stop.standing),
+            _ => None,
+        }
+    }
+
+    pub fn advance(&mut self, meters: Meters) {
+        self.meters = meters;
+        self.ledger.advance(Account::Wall, meters.wall_ms);
+        self.ledger.advance(Account::Cpu, meters.cpu_ms);
+    }
+}
+
+impl Progress {
+    pub(super) fn of(reader: &mut Reader) -> Result<Self> {
+        let mut progress = Self::default();
+        for line in reader {
+            progress.apply(&line?.record);
+        }
+        Ok(progress)
+    }
+
+    pub(super) fn apply(&mut self, record: &Record) {
+        let standing = &mut self.standing;
+        match record {
+            Record::Session(header) => {
+                standing.tree = header.tree;
+                standing.ledger = Ledger::new(header.policy.budget.clone());
+            }
+            Record::Start(start) => {
+                (standing.start, standing.unsaved, self.running) = (Some(start.clone()), false, true)
+            }
+            Record::Call(call) => {
+                self.last_call = call.call;
+                self.open.insert(call.call, call.clone());
+                if call.counted {
+                    standing.ledger.spend(&Account::Calls, 1);
+                    standing.ledger.spend(&Account::Tool(call.tool), 1);
+                }
+            }
+            Record::Process(process) => self.last_process = self.last_process.max(process.id),
+            Record::Step(step) => {
+                (standing.step, standing.tree) = (step.step, step.tree);
+                standing.advance(step.meters);
+                if let Some(call) = step.call.and_then(|call| self.open.remove(&call)).filter(|call| call.counted) {
+                    // Input arrives after admission, so a call that had some can't be known for a repeat.
+                    let attempt = Some(call.attempt.as_str()).filter(|_| step.streams.stdin.is_none());
+                    standing.ledger.settle(attempt, step.ending.failed());
+                }
+            }
+            Record::JobEnd(_) => {}
+            Record::Charge(posting) => standing.ledger.spend(&posting.account, posting.amount),
+            Record::Extend(posting) => standing.ledger.extend(&posting.account, posting.amount),
+            Record::Meters(meters) => standing.advance(*meters),
+            Record::Stop(stop) => {
+                standing.advance(stop.standing.meters);
+                (standing.unsaved, self.running) = (stop.standing.unsaved, false);
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! A trace read as a history: each step with its call and its processes.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::{Call, CallId, Caller, Process, Reader, Record, Step};
+use crate::error::Result;
+use crate::text::Text;
+
+#[derive(Debug, Serialize)]
+pub struct StepView {
+    pub session: String,
+    pub time: String,
+    #[serde(flatten)]
+    pub step: Step,
+    pub argv: Vec<Text>,
+    pub cwd: Option<Text>,
+    pub env: Vec<Text>,
+    pub caller: Option<Caller>,
+    pub processes: Vec<Process>,
+    pub truncated: bool,
+    pub budget_left: serde_json::Value,
+}
+
+/// The steps from 1 on. Memory grows with the calls that are open at once, not with the trace.
+pub fn steps(reader: Reader) -> impl Iterator<Item = Result<StepView>> {
+    let mut progress = super::Progress::default();
+    let mut session = String::new();
+    let mut open: BTreeMap<CallId, (Call, Vec<Process>)> = BTreeMap::new();
+    // What jobs started after their calls had ended. It belongs to the next background step.
+    let mut strays = Vec::new();
+    reader.filter_map(move |line| {
+        let line = match line {
+            Ok(line) => line,
+            Err(error) => return Some(Err(error)),
+        };
+        progress.apply(&line.record);
+        match line.record {
+            Record::Session(header) => session = header.session,
+            Record::Call(call) => drop(open.insert(call.call, (call, Vec::new()))),
+            Record::Process(process) => open.get_mut(&process.call).map_or(&mut strays, |(_, own)| own).push(process),
+            Record::Step(step) => {
+                let (call, processes) = match step.call.and_then(|call| open.remove(&call)) {
+                    Some((call, processes)) => (Some(call), processes),
+                    None => (None, std::mem::take(&mut strays)),
+                };
+                let (argv, cwd, env, caller) =
+                    call.map_or_else(Default::default, |call| (call.argv, Some(call.cwd), call.env, Some(call.caller)));
+                let truncated =
+                    [step.streams.stdout, step.streams.stderr].iter().flatten().any(|kept| kept.dropped > 0);
+                let budget_left = progress.standing.ledger.left().to_table();
+                let (session, time, step) = (session.clone(), line.time, *step);
+                return Some(Ok(StepView {
+                    session,
+                    time,
+                    step,
+                    argv,
+                    cwd,
+                    env,
+                    caller,
+                    processes,
+                    truncated,
+                    budget_left,
+                }));
+            }
+            _ => {}
+        }
+        None
+    })
+}

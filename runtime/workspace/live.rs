@@ -1,0 +1,180 @@
+//! The workspace of a running session.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
+
+use super::checkpoint::{Pass, Room};
+use super::restore::Restorer;
+use super::watch::{Doubt, Watcher};
+use super::workers::Workers;
+use crate::store::{Change, Contents, Entry, Id, Time, TreeId};
+use crate::sys::fs::{self, Owner};
+use crate::text::Text;
+
+/// A checkpoint looks again if its first pass left something in doubt.
+const MOST_PASSES: u32 = 3;
+
+pub struct Workspace {
+    /// The root of the session's own mount. Everything is read and written through it.
+    view: OwnedFd,
+    contents: Contents,
+    owner: Owner,
+    root: Entry,
+    tree: TreeId,
+    watcher: Watcher,
+    since: Time,
+    /// Files that could be written through a mapping at the last checkpoint. That sends no event.
+    mapped: Vec<Text>,
+}
+
+#[derive(Default)]
+pub struct Checkpoint {
+    pub changes: Vec<Change>,
+    /// Paths that were put back as they were, because they were too large or too deep to store.
+    pub discarded: Vec<Text>,
+}
+
+impl Workspace {
+    /// Takes over a view that holds `tree`.
+    pub fn new(view: OwnedFd, contents: Contents, tree: TreeId, owner: Owner) -> io::Result<Self> {
+        let (root, mut watcher) = (contents.store.root_of(tree)?, Watcher::new());
+        watch_all(&contents, &mut watcher, view.as_fd(), &Text::default(), &root)?;
+        contents.store.forget_nodes();
+        Ok(Self { view, contents, owner, root, tree, watcher, since: Time::now(), mapped: Vec::new() })
+    }
+
+    pub fn tree(&self) -> TreeId {
+        self.tree
+    }
+
+    /// The same for workspaces that differ only in their times.
+    pub fn content(&self) -> Id {
+        self.root.content().2
+    }
+
+    /// Whether changes are found by notification, rather than by a scan at each checkpoint.
+    pub fn is_notified(&self) -> bool {
+        self.watcher.is_notified()
+    }
+
+    /// Makes the next checkpoint read every file.
+    pub fn distrust(&mut self) {
+        self.watcher.suspects.doubt_all(Doubt::Full);
+    }
+
+    /// Makes the next checkpoint read this path.
+    pub fn touch(&mut self, path: &Text) {
+        self.watcher.touch(path);
+    }
+
+    pub fn drain_events(&mut self) {
+        self.watcher.drain();
+    }
+
+    /// Gathers what a checkpoint must look at, given the files that processes could be writing
+    /// through a mapping now. Returns whether there is anything.
+    pub fn prepare(&mut self, mapped: Vec<Text>) -> bool {
+        let earlier = std::mem::replace(&mut self.mapped, mapped);
+        earlier.iter().chain(&self.mapped).for_each(|path| self.watcher.touch(path));
+        self.watcher.drain();
+        !self.watcher.suspects.is_empty()
+    }
+
+    /// Stores what has changed.
+    pub fn checkpoint(&mut self, room: &dyn Room) -> io::Result<Checkpoint> {
+        let began = Time::now();
+        let (mut root, mut discarded) = (self.root.clone(), Vec::new());
+        for round in 1..=MOST_PASSES {
+            let (mut unstored, is_settled) = self.pass(&mut root, room).inspect_err(|_| self.distrust())?;
+            if unstored.is_empty() && is_settled {
+                break;
+            }
+            // What can't be stored can't stay, or the step would not be the truth. The largest go
+            // first, which may leave room for the rest.
+            unstored.sort();
+            let mut needed: u128 = unstored.iter().map(|&(size, _)| u128::from(size)).sum();
+            while let Some((size, path)) = unstored.pop() {
+                if round > 1 || !u64::try_from(needed).is_ok_and(|needed| room.has(needed)) {
+                    room.release(self.put_back(&root, &path)?);
+                    needed -= u128::from(size);
+                    discarded.push(path.clone());
+                }
+                self.watcher.touch(&path);
+            }
+        }
+        let store = &self.contents.store;
+        let changes = store.changes(&self.root, &root)?;
+        if root != self.root {
+            (self.tree, self.root) = (store.commit(&root)?, root);
+        }
+        self.since = began;
+        store.forget_nodes();
+        Ok(Checkpoint { changes, discarded })
+    }
+
+    /// Brings `root` up to date. Returns what did not fit, and whether the rest can be relied on.
+    fn pass(&mut self, root: &mut Entry, room: &dyn Room) -> io::Result<(Vec<(u64, Text)>, bool)> {
+        self.watcher.drain();
+        let suspects = std::mem::take(&mut self.watcher.suspects);
+        let pass = Pass {
+            contents: &self.contents,
+            watcher: Mutex::new(&mut self.watcher),
+            since: self.since,
+            room,
+            workers: Workers::new(),
+            unstored: Mutex::default(),
+            linked: Mutex::default(),
+            raced: false.into(),
+        };
+        *root = pass.folder(self.view.as_fd(), &Text::default(), Some(root), &suspects.marks, suspects.all)?;
+        let Pass { unstored, linked, raced, .. } = pass;
+        let linked = linked.into_inner().expect("no panic while locked");
+        let must_scan = suspects.all == Doubt::None
+            && (!self.watcher.is_notified()
+                || linked.iter().any(|&(inode, names)| self.watcher.known_names(inode) < names));
+        if must_scan {
+            self.watcher.suspects.doubt_all(Doubt::Some);
+        }
+        Ok((unstored.into_inner().expect("no panic while locked"), !must_scan && !raced.into_inner()))
+    }
+
+    /// Makes one path as it is in `root`. Returns the disk space that this freed.
+    fn put_back(&self, root: &Entry, path: &Text) -> io::Result<u64> {
+        let parent = path.parent().components().try_fold(self.view.try_clone()?, fs::open_folder);
+        let Ok(parent) = parent else { return Ok(0) };
+        let old = self.contents.store.lookup(root, path)?;
+        let taken = fs::stat(&parent, path.file_name())?.map_or(0, |stat| stat.st_blocks as u64 * 512);
+        Restorer::new(&self.contents, self.owner).entry(parent.as_fd(), path, None, old.as_ref())?;
+        Ok(taken.saturating_sub(old.map_or(0, |old| old.bytes())))
+    }
+
+    /// Makes sure that the folder at `path` can be renamed. See [`super::renames`].
+    pub fn make_renamable(&self, path: &Text) -> io::Result<()> {
+        super::renames::make_renamable(fs::open_folder(&self.view, &path.parent())?.as_fd(), path.file_name())
+    }
+
+    /// Whether the base has a folder at `path`. No other folder can be stuck in a lower layer.
+    pub fn is_base_folder(&self, path: &Text) -> bool {
+        let entry = self.contents.store.lookup(&self.contents.base, path);
+        !path.is_empty() && entry.is_ok_and(|entry| entry.is_some_and(|entry| entry.folder().is_some()))
+    }
+}
+
+fn watch_all(
+    contents: &Contents,
+    watcher: &mut Watcher,
+    folder: BorrowedFd,
+    path: &Text,
+    entry: &Entry,
+) -> io::Result<()> {
+    watcher.watch(path, folder, rustix::fs::fstat(folder)?.st_ino);
+    for (name, child) in entry.folder().map(|tree| contents.store.subfolders(tree)).transpose()?.unwrap_or_default() {
+        match fs::open_folder(folder, &name) {
+            // Only a view that outlived a crash differs from its tree, and that is read in full.
+            Err(error) if fs::is_gone(&error) => {}
+            opened => watch_all(contents, watcher, opened?.as_fd(), &path.join(&name), &child)?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,22 @@
+//! A session's private copy of its source: importing it, checkpointing it, and what it delivers.
+
+mod checkpoint;
+mod credentials;
+mod delivery;
+mod filter;
+pub mod git;
+mod import;
+mod live;
+mod renames;
+mod restore;
+mod scan;
+mod source;
+mod watch;
+mod workers;
+
+pub use checkpoint::Room;
+pub use delivery::Delivery;
+pub use import::import;
+pub use live::{Checkpoint, Workspace};
+pub use restore::Restorer;
+pub use source::Source;
