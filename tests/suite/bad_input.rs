@@ -1,0 +1,66 @@
+//! Mistakes get a clear error, and leave nothing behind.
+
+use crate::lab::as_each_user;
+
+#[test]
+fn a_wrong_policy_names_the_file_the_line_and_the_nearest_key() {
+    as_each_user(|lab| {
+        let policy = lab.policy("[commands]\nallow = ['jq']\nalow = ['ls']\n");
+        lab.pinfold(&["run", "--policy", &policy, "--", "true"]).fails(125, "policy.toml:3: unknown key `alow`; the nearest is `allow`");
+        let missing = lab.pinfold(&["start", "--json", "--policy", "defualt"]).fails(125, "minimal, default, readonly");
+        assert_eq!(missing.json()["error"]["kind"], "failed");
+        assert_eq!(lab.pinfold(&["ls", "--json"]).ok(), "[]");
+    });
+}
+
+#[test]
+fn a_policy_in_the_source_grants_nothing_by_being_there() {
+    as_each_user(|lab| {
+        for name in ["pinfold.toml", ".pinfold.toml", "default", "default.toml"] {
+            lab.write(name, "commands.allow = ['git push']");
+        }
+        lab.pinfold(&["run", "--", "git", "push"]).fails(126, "refused");
+    });
+}
+
+#[test]
+fn a_source_that_is_too_large_is_refused_with_its_largest_folders() {
+    as_each_user(|lab| {
+        lab.host("mkdir ~/Videos ~/notes; truncate -s 30G ~/Videos/film; echo x >~/notes/a");
+        lab.try_host("cd; $PINFOLD run -- true").fails(125, "exclude = [\"/Videos/\"]");
+        lab.try_host("rm -r ~/Videos; cd; $PINFOLD run -- true").fails(125, "may not see the home folder");
+        lab.host("mkdir data; truncate -s 30G data/set");
+        lab.start("workspace.exclude = ['data/']");
+    });
+}
+
+#[test]
+fn a_repository_in_the_home_folder_is_not_taken_for_the_source() {
+    as_each_user(|lab| {
+        assert_eq!(lab.host("git init -q ~; mkdir ~/project; echo x >~/private; cd ~/project; $PINFOLD run -- ls .."), "project");
+    });
+}
+
+#[test]
+fn unreadable_files_sockets_and_fifos_do_not_stop_the_start() {
+    as_each_user(|lab| {
+        lab.host("mkfifo fifo; python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind(\"socket\")'; mkdir -m 0 shut; touch fine locked; chmod 0 locked; ln -s nowhere dangling");
+        assert_eq!(lab.pinfold(&["run", "--", "ls"]).fails(0, "fifo, locked, shut, socket").out, "dangling\nfine\n");
+    });
+}
+
+#[test]
+fn names_that_are_paths_are_refused() {
+    as_each_user(|lab| {
+        for name in ["../escape", "a/b", "..", "", "/abs", "last", "new\nline"] {
+            lab.pinfold(&["start", "--name", name]).fails(125, "can't be a session's name");
+        }
+        lab.pinfold(&["rm", "--force", "../store"]).fails(125, "can't be a session's name");
+        lab.pinfold(&["start", "--name", "taken"]).ok();
+        lab.pinfold(&["start", "--name", "taken"]).fails(125, "already a session");
+        lab.pinfold(&["status", "takn"]).fails(125, "the nearest is taken");
+        lab.pinfold(&["show", "taken", "5"]).fails(125, "no step 5");
+        lab.pinfold(&["exec", "taken", "--env", "NAME", "--", "true"]).fails(125, "NAME=value");
+        lab.pinfold(&["start", "--dir", "missing"]).fails(125, "missing");
+    });
+}

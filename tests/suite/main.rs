@@ -1,0 +1,16 @@
+//! Tests of the `pinfold` binary on the real kernel. Run by root, each one runs both as root and as
+//! an ordinary user.
+
+mod bad_input;
+mod budgets;
+mod calls;
+mod commands;
+mod containment;
+mod lab;
+mod life_cycle;
+mod limits;
+mod ordinary_work;
+mod real_projects;
+mod terminal;
+mod tracing;
+mod workspace;
