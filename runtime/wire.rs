@@ -32,9 +32,11 @@ pub fn encode(message: &impl Serialize, bytes: &[u8]) -> Vec<u8> {
 }
 
 /// Sends one frame on a blocking socket.
-pub fn send(socket: impl AsFd, message: &impl Serialize, bytes: &[u8], mut fds: &[BorrowedFd]) -> io::Result<()> {
-    let frame = encode(message, bytes);
-    let mut rest = &frame[..];
+pub fn send(socket: impl AsFd, message: &impl Serialize, bytes: &[u8], fds: &[BorrowedFd]) -> io::Result<()> {
+    send_frames(socket, &encode(message, bytes), fds)
+}
+
+pub fn send_frames(socket: impl AsFd, mut rest: &[u8], mut fds: &[BorrowedFd]) -> io::Result<()> {
     while !rest.is_empty() {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);

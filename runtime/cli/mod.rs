@@ -43,6 +43,7 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run one command in a new session, and keep its trace and its changes
     Run(run::Args),
@@ -89,15 +90,11 @@ struct Context {
 }
 
 pub fn main() -> ExitCode {
-    let is_supervisor = std::env::args_os().nth(1).is_some_and(|first| first == session::SUPERVISE);
-    let level = std::env::var("PINFOLD_LOG").ok().and_then(|level| level.parse().ok());
-    if let Some(level) = level.or(is_supervisor.then_some(tracing::Level::WARN)) {
-        tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
+    if std::env::args_os().nth(1).is_some_and(|first| first == session::SUPERVISE) {
+        return session::supervise(rustix::stdio::stdin()).map_or(FAILED.into(), |()| ExitCode::SUCCESS);
     }
-    if is_supervisor {
-        return session::supervise()
-            .inspect_err(|error| tracing::error!("{error}"))
-            .map_or(FAILED.into(), |()| ExitCode::SUCCESS);
+    if let Some(level) = std::env::var("PINFOLD_LOG").ok().and_then(|level| level.parse::<tracing::Level>().ok()) {
+        tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
     }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,

@@ -62,9 +62,9 @@ impl ViewArg {
     }
 }
 
-/// Options for a session that this very program supervises, even if its file is replaced meanwhile.
+/// Options for a session whose supervisor is a fork of this process.
 pub fn own_options(dir: impl Into<PathBuf>) -> StartOptions {
-    StartOptions { via: "cli".into(), ..StartOptions::new("/proc/self/exe", dir) }
+    StartOptions { program: None, via: "cli".into(), ..StartOptions::new("", dir) }
 }
 
 pub fn start(context: &Context, args: Args) -> Result<()> {

@@ -48,6 +48,8 @@ pub enum Order {
         refusal: Option<Denial>,
     },
     Survey(Wanted),
+    /// The session may be idle for long, so memory that set-up needed should go back.
+    Rest,
 }
 
 #[derive(Serialize, Deserialize)]

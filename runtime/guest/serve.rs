@@ -33,7 +33,7 @@ pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::
     let children = SigSet::from(Signal::SIGCHLD);
     children.thread_block()?;
     let signals = SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let (uplink, mut inbox) = (Uplink(socket), Inbox::default());
+    let (uplink, mut inbox) = (Uplink::new(socket)?, Inbox::default());
     let workspace = fs::open_trusted_folder(setup.workspace.as_path())?;
     let mut guest = Guest {
         setup,
@@ -50,7 +50,7 @@ pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::
     loop {
         let (calls, job_fds): (Vec<_>, Vec<_>) =
             guest.jobs.iter().filter_map(|(&call, job)| Some((call, job.descriptor()?))).unzip();
-        let fds = [signals.as_fd(), uplink.0.as_fd()].into_iter().chain(job_fds);
+        let fds = [signals.as_fd(), uplink.socket.as_fd(), uplink.timer.as_fd()].into_iter().chain(job_fds);
         let mut polled: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let next_kill = guest.jobs.values().filter_map(|job| job.kill_at).min();
         let timeout = next_kill.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
@@ -61,11 +61,14 @@ pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::
             signals.read_signal()?;
             guest.reap();
         }
-        for (call, &events) in calls.into_iter().zip(&events[2..]).filter(|(_, events)| !events.is_empty()) {
+        for (call, &events) in calls.into_iter().zip(&events[3..]).filter(|(_, events)| !events.is_empty()) {
             guest.attend(call, events);
         }
+        if !events[2].is_empty() {
+            uplink.flush();
+        }
         if !events[1].is_empty() {
-            if !inbox.fill(&uplink.0)? {
+            if !inbox.fill(&uplink.socket)? {
                 return Ok(());
             }
             while let Some((order, _)) = inbox.take()? {
@@ -104,6 +107,7 @@ impl Guest<'_> {
             Order::Signal { call, signal } => self.jobs.get(&call).into_iter().for_each(|job| job.signal(signal)),
             Order::End { call, gently } => self.jobs.get_mut(&call).into_iter().for_each(|job| job.end(gently)),
             Order::Answer { question, refusal } => self.answer(question, refusal),
+            Order::Rest => process::release_memory(),
             Order::Survey(wanted) => {
                 let workspace = fs::path_of(&self.workspace).unwrap_or_default();
                 self.uplink.send(&Report::Survey(census::survey(wanted, &workspace)));
@@ -116,7 +120,7 @@ impl Guest<'_> {
         match Job::start(self.setup, &self.filter, self.oom_score.as_ref(), spawn) {
             Ok((job, streams)) => {
                 self.jobs.insert(call, job);
-                self.uplink.send_with(&Report::Started { call }, &[], &streams.each_ref().map(AsFd::as_fd));
+                self.uplink.send_with(&Report::Started { call }, &streams.each_ref().map(AsFd::as_fd));
             }
             Err(cause) => {
                 let (error, out_of_processes) =

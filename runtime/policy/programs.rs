@@ -64,6 +64,9 @@ pub(super) fn any_matches(globs: &[String], text: &str) -> bool {
 pub fn glob_matches(glob: &str, text: &str) -> bool {
     match glob.bytes().position(|byte| matches!(byte, b'*' | b'?')) {
         None => glob == text,
-        Some(literal) => text.starts_with(&glob[..literal]) && wildmatch::WildMatch::new(glob).matches(text),
+        Some(_) => {
+            glob.split(['*', '?']).all(|literal| text.contains(literal))
+                && wildmatch::WildMatch::new(glob).matches(text)
+        }
     }
 }

@@ -29,6 +29,10 @@ pub(super) enum Reading {
 
 impl Rule {
     pub fn new(text: &str, origin: String, reason: Option<String>) -> Result<Self, String> {
+        // Most rules are one word.
+        if !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"'\\#".contains(&byte)) {
+            return Ok(Self { text: text.into(), origin, reason });
+        }
         let words = shlex::split(text).ok_or_else(|| format!("the rule `{text}` has an unclosed quote"))?;
         if words.first().is_none_or(|program| program.is_empty() || program.contains(char::is_whitespace)) {
             return Err(format!("the rule `{text}` does not begin with a program"));
@@ -47,9 +51,15 @@ impl Rule {
     }
 
     pub(super) fn matches(&self, name: &str, args: &[String], reading: Reading) -> bool {
-        // A rule names a program either by name or by path.
-        if !glob_matches(self.program(), name) || self.program().contains('/') != name.contains('/') {
+        // A rule names a program either by name or by path. The first test is only there to be quick.
+        let could_start_so = matches!(self.text.bytes().next(), Some(b'*' | b'?' | b'"' | b'\''))
+            || self.text.bytes().next() == name.bytes().next();
+        if !could_start_so || !glob_matches(self.program(), name) || self.program().contains('/') != name.contains('/')
+        {
             return false;
+        }
+        if !self.text.contains(' ') {
+            return true;
         }
         let words = shlex::split(&self.text).unwrap_or_default();
         let mut words = words.get(1..).unwrap_or_default();

@@ -25,7 +25,14 @@ impl FromStr for Size {
 
 impl Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&bytesize::ByteSize(self.0).to_string().replace(".0 ", " "))
+        // Not bytesize's own, whose logarithm would make every start load the maths library.
+        let power = self.0.checked_ilog2().unwrap_or(0) / 10;
+        let number = format!("{:.1}", self.0 as f64 / (1u64 << (10 * power)) as f64);
+        f.pad(&format!(
+            "{} {}",
+            number.trim_end_matches(".0"),
+            ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize]
+        ))
     }
 }
 

@@ -136,13 +136,16 @@ pub fn host_image(home: &Path, source: &Path, state: &Path, granted: &Filesystem
         }
         read_only.insert(path.into());
     }
-    // A program reached through a link looks for its files beside its real path.
-    let real_paths: Vec<_> = read_only.iter().filter_map(|path| path.canonicalize().ok()).collect();
-    read_only.extend(real_paths);
-    // Seen through a link, the state folder has another path.
-    let aliases =
-        read_only.iter().filter_map(|path| Some(path.join(state.strip_prefix(path.canonicalize().ok()?).ok()?)));
-    masked.extend(aliases.filter(|alias| alias != state).collect::<Vec<_>>());
+    for (real, path) in read_only
+        .clone()
+        .into_iter()
+        .filter_map(|path| Some((path.canonicalize().ok().filter(|real| *real != path)?, path)))
+    {
+        // Seen through a link, the state folder has another path.
+        masked.extend(state.strip_prefix(&real).map(|rest| path.join(rest)));
+        // A program reached through a link looks for its files beside its real path.
+        read_only.insert(real);
+    }
     read_only.retain(|path| !path.starts_with(source));
     read_only.extend(SYSTEM.iter().map(PathBuf::from).filter(|path| path.exists()));
 

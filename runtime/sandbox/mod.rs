@@ -12,6 +12,6 @@ mod user;
 
 pub use cgroup::remove_cgroups;
 pub use image::host_image;
-pub use native::{Container, Folders, Plan};
+pub use native::{Container, Folders, Groundwork, Plan};
 pub use private_home::{HomeSeed, plant_home, remove_copied};
 pub use user::User;

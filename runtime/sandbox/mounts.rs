@@ -79,17 +79,11 @@ pub fn overlay(
 /// A user namespace that makes a mount show the files of `uid` and `gid` as those of `id`.
 pub fn id_map(proc: BorrowedFd, uid: u32, gid: u32, id: u32) -> io::Result<OwnedFd> {
     // A namespace can only be made with a process in it.
-    let holder = process::fork(CloneFlags::CLONE_NEWUSER, &[], || {
-        rustix::event::pause();
-        0
-    })?;
+    let holder = process::Idler::spawn(CloneFlags::CLONE_NEWUSER)?;
     let open = |name: &str, flags| {
-        rustix::fs::openat(proc, format!("{}/{name}", holder.as_raw_pid()), flags | OFlags::CLOEXEC, Mode::empty())
+        rustix::fs::openat(proc, format!("{}/{name}", holder.pid), flags | OFlags::CLOEXEC, Mode::empty())
     };
     let map =
         |name: &str, from: u32| rustix::io::write(open(name, OFlags::WRONLY)?, format!("{from} {id} 1").as_bytes());
-    let namespace = map("uid_map", uid).and_then(|_| map("gid_map", gid)).and_then(|_| open("ns/user", OFlags::RDONLY));
-    // The guest reaps it later.
-    process::signal(holder.as_raw_pid(), libc::SIGKILL)?;
-    Ok(namespace?)
+    Ok(map("uid_map", uid).and_then(|_| map("gid_map", gid)).and_then(|_| open("ns/user", OFlags::RDONLY))?)
 }

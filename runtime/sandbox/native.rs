@@ -89,7 +89,6 @@ pub struct Plan<'a> {
     pub readonly: bool,
     /// Whether there is a budget for CPU time, which is worth a cgroup.
     pub meters_cpu: bool,
-    pub runtime_folder: Option<&'a Text>,
     /// The backend fills in the parts that depend on what the host can enforce.
     pub setup: Setup,
 }
@@ -99,6 +98,8 @@ pub struct Container {
     pub cgroups: Cgroups,
     pub enforcement: BTreeMap<String, Enforcer>,
     pub view: View,
+    /// Kept until the supervisor exits, so that a stop does not wait for them to be taken apart.
+    _namespaces: [OwnedFd; 2],
 }
 
 /// PID 1. When it ends, the kernel ends every other process and drops every mount.
@@ -128,41 +129,66 @@ struct Limiting {
     enforcement: BTreeMap<String, Enforcer>,
 }
 
-impl Container {
-    /// Makes the container. The calling process becomes its supervisor, and must not have threads yet.
-    /// `note_cgroups` hears of them before they are made, so that they can be reclaimed after a crash.
-    /// Also returns the socket to the guest, and the root of the view.
-    pub fn start(
-        plan: &Plan,
-        note_cgroups: impl FnOnce(&[PathBuf]) -> Result<()>,
-    ) -> Result<(Self, UnixStream, OwnedFd)> {
+/// The part of making a container that does not depend on the session, and so can be done while
+/// the source is being scanned.
+pub struct Groundwork {
+    host_mounts: Vec<Mounted>,
+    cgroup_name: String,
+    hierarchy: Hierarchy,
+    network: OwnedFd,
+}
+
+impl Groundwork {
+    /// The calling process becomes a supervisor, and must not have threads yet.
+    pub fn lay(runtime_folder: Option<&Text>) -> Result<Self> {
         host::check()?;
         host::landlock()?;
         let host_mounts = mount::table().context("cannot list the host's mounts")?;
-        let name = format!("pinfold-{}", fs::random_hex(8).context("cannot name a cgroup")?);
-        let hierarchy = Hierarchy::find(&host_mounts, &name, plan.runtime_folder);
-        if !plan.user.is_root {
+        let cgroup_name = format!("pinfold-{}", fs::random_hex(8).context("cannot name a cgroup")?);
+        let hierarchy = Hierarchy::find(&host_mounts, &cgroup_name, runtime_folder);
+        let user = User::current()?;
+        if !user.is_root {
             // From here on, the supervisor can read and remove what the session makes mode 000.
-            enter_user_namespace(plan.user.uid, plan.user.gid)?;
+            enter_user_namespace(user.uid, user.gid)?;
         }
+        let network = process::Idler::spawn(CloneFlags::CLONE_NEWNET)
+            .and_then(|holder| File::open(format!("/proc/{}/ns/net", holder.pid)))
+            .context("cannot make a network namespace")
+            .map_err(host::explain_namespaces)?;
+        Ok(Self { host_mounts, cgroup_name, hierarchy, network: network.into() })
+    }
+}
+
+impl Container {
+    /// Makes the container. `meanwhile` runs while the guest mounts its root. It hears of the cgroups
+    /// before they are made, so that they can be reclaimed after a crash.
+    /// Also returns the socket to the guest, and the root of the view.
+    pub fn start(
+        groundwork: Groundwork,
+        plan: &Plan,
+        meanwhile: impl FnOnce(&[PathBuf]) -> Result<()>,
+    ) -> Result<(Self, UnixStream, OwnedFd)> {
         let limits_cpus = plan.limits.cpus < online_cpus();
-        let mut cgroups = Cgroups::plan(&hierarchy, &name, |controller| match controller {
-            "cpu" => limits_cpus,
-            "cpuacct" => plan.meters_cpu,
-            _ => true,
-        });
+        let mut cgroups =
+            Cgroups::plan(&groundwork.hierarchy, &groundwork.cgroup_name, |controller| match controller {
+                "cpu" => limits_cpus,
+                "cpuacct" => plan.meters_cpu,
+                _ => true,
+            });
 
         let (socket, far) = UnixStream::pair().context("cannot make a socket for the guest")?;
         let namespaces =
             CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
-        let guest = process::fork(namespaces, &[far.as_fd()], || become_guest(plan, &host_mounts, &far))
-            .map(|pid| Guest(Some(pid).into()))
-            .context("cannot make the container's namespaces")
-            .map_err(host::explain_namespaces)?;
+        let guest = process::fork(namespaces, &[far.as_fd(), groundwork.network.as_fd()], || {
+            become_guest(plan, &groundwork, &far)
+        })
+        .inspect(|&pid| process::spread(pid))
+        .map(|pid| Guest(Some(pid).into()))
+        .context("cannot make the container's namespaces")
+        .map_err(host::explain_namespaces)?;
         drop(far);
 
-        // While the guest mounts its root.
-        note_cgroups(&cgroups.folders())?;
+        meanwhile(&cgroups.folders())?;
         let doors = cgroups.create(plan.limits).context("cannot set up the session's cgroups")?;
         let enforcement = enforcement(plan, &cgroups, limits_cpus)?;
         let limiting = Limiting { cgroups: doors.len(), enforcement };
@@ -173,7 +199,8 @@ impl Container {
         let ready: Option<(Result<View>, _)> = inbox.receive(&socket).context("cannot hear from the guest")?;
         let view = ready.ok_or_else(|| Error::new("the guest ended before it was ready"))?.0?;
         let root = inbox.take_fd().context("cannot open the workspace")?;
-        Ok((Self { guest, cgroups, enforcement: limiting.enforcement, view }, socket, root))
+        let _namespaces = [inbox.take_fd().context("cannot keep the container's mounts")?, groundwork.network];
+        Ok((Self { guest, cgroups, enforcement: limiting.enforcement, view, _namespaces }, socket, root))
     }
 
     /// Ends every process, without waiting.
@@ -218,9 +245,10 @@ fn enforcement(plan: &Plan, cgroups: &Cgroups, limits_cpus: bool) -> Result<BTre
     Ok(held.into_iter().map(|(limit, enforcer)| (limit.to_owned(), enforcer)).collect())
 }
 
-fn become_guest(plan: &Plan, host_mounts: &[Mounted], socket: &UnixStream) -> i32 {
-    let served = match set_up(plan, host_mounts, socket) {
-        Ok((setup, view, root, oom_score)) => wire::send(socket, &Ok::<_, Error>(view), &[], &[root.as_fd()])
+fn become_guest(plan: &Plan, groundwork: &Groundwork, socket: &UnixStream) -> i32 {
+    let served = match set_up(plan, groundwork, socket) {
+        Ok((setup, view, root, oom_score)) => File::open("/proc/self/ns/mnt")
+            .and_then(|mounts| wire::send(socket, &Ok::<_, Error>(view), &[], &[root.as_fd(), mounts.as_fd()]))
             .map(|()| drop(root))
             .and_then(|()| guest::serve(socket.try_clone()?, &setup, oom_score)),
         Err(error) => wire::send(socket, &Err::<View, _>(error), &[], &[]),
@@ -235,17 +263,17 @@ fn become_guest(plan: &Plan, host_mounts: &[Mounted], socket: &UnixStream) -> i3
 }
 
 /// Runs in the guest, from the fork until it has no privilege left but ptrace over its own commands.
-fn set_up(plan: &Plan, host_mounts: &[Mounted], socket: &UnixStream) -> Result<(Setup, View, OwnedFd, Option<File>)> {
+fn set_up(plan: &Plan, groundwork: &Groundwork, socket: &UnixStream) -> Result<(Setup, View, OwnedFd, Option<File>)> {
     // Privileged: root, or every capability in the supervisor's user namespace.
     rustix::process::umask(0o022.into());
-    nix::sched::unshare(CloneFlags::CLONE_NEWNET)
-        .context("cannot make a network namespace")
+    nix::sched::setns(&groundwork.network, CloneFlags::CLONE_NEWNET)
+        .context("cannot enter the network namespace")
         .map_err(host::explain_namespaces)?;
     crate::sys::net::bring_up_loopback()
         .context("cannot bring up the loopback interface")
         .map_err(host::explain_namespaces)?;
     rustix::system::sethostname(plan.hostname.as_bytes()).context("cannot set the host name")?;
-    let (view, root) = rootfs::enter(plan, host_mounts)?;
+    let (view, root) = rootfs::enter(plan, &groundwork.host_mounts)?;
 
     let mut inbox = Inbox::default();
     let limiting: Option<(Limiting, _)> = inbox.receive(socket).context("cannot hear from the supervisor")?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::sync::Mutex;
 use std::time::SystemTime;
 
@@ -16,6 +16,7 @@ use crate::policy::{Policy, glob_matches};
 use crate::sandbox::{self, HomeSeed, User};
 use crate::sys::fs;
 use crate::sys::lock::Lock;
+use crate::sys::process::{self, CloneFlags};
 use crate::text::Text;
 use crate::trace::{self, Caller, Header, View};
 use crate::wire;
@@ -25,8 +26,9 @@ use crate::workspace::{self, Source, git};
 pub const SUPERVISE: &str = "__supervise";
 
 pub struct StartOptions {
-    /// The `pinfold` binary.
-    pub program: PathBuf,
+    /// The `pinfold` binary. With `None`, the supervisor is a fork of this process, which is quicker.
+    /// That needs a process with one thread and no secrets in its memory.
+    pub program: Option<PathBuf>,
     pub name: Option<SessionName>,
     pub dir: PathBuf,
     /// A built-in name or a file.
@@ -47,7 +49,7 @@ pub struct StartOptions {
 impl StartOptions {
     pub fn new(program: impl Into<PathBuf>, dir: impl Into<PathBuf>) -> Self {
         Self {
-            program: program.into(),
+            program: Some(program.into()),
             name: None,
             dir: dir.into(),
             policy: "default".into(),
@@ -69,8 +71,8 @@ pub struct Started {
 
 impl Home {
     pub fn start(&self, options: &StartOptions) -> Result<Started> {
-        // It loads while the source is scanned.
-        let supervisor = Supervisor::spawn(&options.program)?;
+        // First, while this process has no threads.
+        let supervisor = Supervisor::spawn(options.program.as_deref())?;
         let mut policy = Policy::load(&options.policy)?;
         options.allow.iter().try_for_each(|rule| policy.allow(rule, "--allow"))?;
         let (user, home) = (User::current()?, users_home()?);
@@ -143,7 +145,7 @@ impl Session {
         };
         std::fs::File::create(self.marker()).context("cannot mark the session as running")?;
         let launch = self.launch(self.header()?, User::current()?, options);
-        Supervisor::spawn(&options.program)?.launch(self, &launch, &lock)
+        Supervisor::spawn(options.program.as_deref())?.launch(self, &launch, &lock)
     }
 
     fn launch(&self, header: Header, user: User, options: &StartOptions) -> Launch {
@@ -158,7 +160,6 @@ impl Session {
             passed: variables.collect(),
             seed: HomeSeed::gather(home, git::config::identity(home, header.source.as_path())),
             view: options.view,
-            runtime_folder: std::env::var_os("XDG_RUNTIME_DIR").map(Text::from),
             tied: options.tied,
             header,
         }
@@ -205,23 +206,27 @@ impl Drop for Claim {
 struct Supervisor(UnixStream);
 
 impl Supervisor {
-    fn spawn(program: &Path) -> Result<Self> {
+    fn spawn(program: Option<&Path>) -> Result<Self> {
         let (socket, far) = UnixStream::pair().context("cannot make a socket for the supervisor")?;
-        let mut command = Command::new(program);
-        // The guest is a copy of the supervisor, so neither may have the caller's environment in its memory.
-        std::os::unix::process::CommandExt::arg0(&mut command, "pinfold").arg(SUPERVISE).env_clear();
-        command.envs(std::env::var_os("PINFOLD_LOG").map(|level| ("PINFOLD_LOG", level)));
-        let child = command
-            .stdin(OwnedFd::from(far))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .with_context(|| format!("cannot start {}", Text::from(program)))?;
+        let pid = match program {
+            None => {
+                process::fork(CloneFlags::empty(), &[far.as_fd()], || i32::from(super::supervise(far.as_fd()).is_err()))
+                    .inspect(|&pid| process::spread(pid))
+                    .context("cannot start the supervisor")?
+                    .as_raw_pid()
+            }
+            Some(program) => {
+                let mut command = Command::new(program);
+                command.arg(SUPERVISE).stdin(OwnedFd::from(far));
+                command.spawn().with_context(|| format!("cannot start {}", Text::from(program)))?.id() as i32
+            }
+        };
         // A caller that lives on must not collect zombies.
-        static SPAWNED: Mutex<Vec<Child>> = Mutex::new(Vec::new());
+        static SPAWNED: Mutex<Vec<i32>> = Mutex::new(Vec::new());
         let mut spawned = SPAWNED.lock().expect("no panic while locked");
-        spawned.retain_mut(|earlier| matches!(earlier.try_wait(), Ok(None)));
-        spawned.push(child);
+        spawned
+            .retain(|&earlier| process::wait(earlier, libc::WNOHANG).is_none() && process::signal(earlier, 0).is_ok());
+        spawned.push(pid);
         Ok(Self(socket))
     }
 

@@ -20,7 +20,6 @@ pub struct Launch {
     pub passed: Vec<(String, Text)>,
     pub seed: HomeSeed,
     pub view: Option<View>,
-    pub runtime_folder: Option<Text>,
     /// Whether the session stops when this connection ends.
     pub tied: bool,
 }

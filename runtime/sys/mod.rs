@@ -14,6 +14,11 @@ pub mod seccomp;
 
 use std::io;
 
+// The unwinder is linked in, which spares every start the loading of libgcc_s.
+#[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
+#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle,+whole-archive")]
+unsafe extern "C" {}
+
 /// Turns the C convention of -1 and `errno` into a `Result`.
 fn check(result: impl Into<i64>) -> io::Result<i64> {
     match result.into() {

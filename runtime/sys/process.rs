@@ -14,7 +14,7 @@ use super::check;
 /// standard streams and `keep` open, and exits with what `child` returns.
 pub fn fork(namespaces: CloneFlags, keep: &[BorrowedFd], child: impl FnOnce() -> i32) -> io::Result<Pid> {
     // A lock that another thread holds would stay locked for ever in the copy.
-    if rustix::fs::stat("/proc/self/task")?.st_nlink != 3 {
+    if !has_one_thread()? {
         return Err(io::Error::other("cannot fork a process that has threads"));
     }
     let flags = namespaces.bits() as libc::c_long | libc::SIGCHLD as libc::c_long;
@@ -34,6 +34,45 @@ pub fn fork(namespaces: CloneFlags, keep: &[BorrowedFd], child: impl FnOnce() ->
         first = first.max(fd.saturating_add(1));
     }
     exit(std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).unwrap_or(125))
+}
+
+/// A process that only sleeps, until it is dropped. It shares this one's memory, so it is quick to make.
+pub struct Idler {
+    pub pid: i32,
+    _stack: Box<[u128]>,
+}
+
+impl Idler {
+    pub fn spawn(namespaces: CloneFlags) -> io::Result<Self> {
+        extern "C" fn sleep(_: *mut libc::c_void) -> libc::c_int {
+            // SAFETY: with no descriptors and no timeout, this touches no memory, and only SIGKILL ends it.
+            unsafe { libc::syscall(libc::SYS_ppoll, 0usize, 0usize, 0usize, 0usize, 0usize) as libc::c_int }
+        }
+        let mut stack: Box<[u128]> = vec![0; 256].into();
+        let flags = namespaces.bits() | libc::CLONE_VM | libc::CLONE_FILES | libc::SIGCHLD;
+        // SAFETY: the stack is aligned, is large enough for `sleep`, and outlives the process.
+        let pid =
+            check(unsafe { libc::clone(sleep, stack.as_mut_ptr_range().end.cast(), flags, std::ptr::null_mut()) })?;
+        Ok(Self { pid: pid as i32, _stack: stack })
+    }
+}
+
+impl Drop for Idler {
+    fn drop(&mut self) {
+        let _ = signal(self.pid, libc::SIGKILL);
+        wait(self.pid, 0);
+    }
+}
+
+/// Moves a new child off this CPU, where the scheduler tends to leave it waiting for its parent.
+pub fn spread(child: Pid) {
+    use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let mut others = allowed;
+    others.unset(sched_getcpu());
+    if sched_setaffinity(Some(child), &others).is_ok() {
+        let _ = sched_setaffinity(Some(child), &allowed);
+    }
 }
 
 /// Ends the process at once, with no exit handlers.
@@ -146,11 +185,50 @@ fn cpu_time(usage: &libc::rusage) -> Duration {
     duration(usage.ru_utime) + duration(usage.ru_stime)
 }
 
-/// Hands freed heap pages back to the kernel, so that an idle session stays small.
-pub fn release_free_memory() {
+/// Erases the arguments and the environment that this process was started with, from its memory
+/// and so from `/proc`. It must have one thread.
+pub fn forget_invocation(name: &CStr) -> io::Result<()> {
+    let stat = std::fs::read_to_string("/proc/self/stat")?;
+    let fields: Vec<usize> =
+        stat.rsplit(')').next().unwrap_or_default().split(' ').filter_map(|field| field.trim().parse().ok()).collect();
+    let [.., arguments, arguments_end, environment, environment_end, _] = fields[..] else {
+        return Err(io::Error::other("no addresses"));
+    };
+    if !has_one_thread()? || arguments == 0 || arguments_end != environment {
+        return Err(io::Error::other("the process is not laid out as expected"));
+    }
+    // SAFETY: the kernel says that this range holds those strings, and no other thread can be reading them.
+    let strings = unsafe {
+        libc::clearenv();
+        std::slice::from_raw_parts_mut(arguments as *mut u8, environment_end - arguments)
+    };
+    strings.fill(0);
+    let shown = name.count_bytes().min(arguments_end - arguments - 1);
+    strings[..shown].copy_from_slice(&name.to_bytes()[..shown]);
+    Ok(nix::sys::prctl::set_name(c"pinfold")?)
+}
+
+/// Hands freed heap pages back to the kernel, and unmaps the program's code. What is needed again
+/// comes back from the page cache, so an idle process holds only what its event loop touches.
+pub fn release_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: `malloc_trim` touches only free chunks.
     unsafe {
         libc::malloc_trim(0);
     }
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    // A mapping from the start of a file, or an executable one. The loader writes to neither.
+    let is_pristine = |fields: &[&str]| matches!(fields, [_, mode, offset, _, inode, ..] if *inode != "0" && (*mode == "r-xp" || (*mode == "r--p" && *offset == "00000000")));
+    for fields in maps.lines().map(|line| line.split(' ').collect::<Vec<_>>()).filter(|fields| is_pristine(fields)) {
+        let bound = |digits| usize::from_str_radix(digits, 16).ok();
+        if let Some((Some(start), Some(end))) = fields[0].split_once('-').map(|(start, end)| (bound(start), bound(end)))
+        {
+            // SAFETY: the pages are unchanged copies of the file, so they read the same afterwards.
+            unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_DONTNEED) };
+        }
+    }
+}
+
+pub fn has_one_thread() -> io::Result<bool> {
+    Ok(rustix::fs::stat("/proc/self/task")?.st_nlink == 3)
 }

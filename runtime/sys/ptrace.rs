@@ -34,6 +34,16 @@ pub fn event_message(tid: i32) -> io::Result<i32> {
     Ok(nix::sys::ptrace::getevent(Pid::from_raw(tid))? as i32)
 }
 
+/// The stack pointer of a stopped task.
+pub fn stack_pointer(tid: i32) -> io::Result<u64> {
+    const GET_SYSCALL_INFO: libc::c_long = 0x420e;
+    // The start of `ptrace_syscall_info`: a header, the instruction pointer and the stack pointer.
+    let mut info = [0u64; 3];
+    // SAFETY: the kernel writes at most the size that it is given.
+    check(unsafe { libc::syscall(libc::SYS_ptrace, GET_SYSCALL_INFO, tid, size_of_val(&info), &mut info) })?;
+    Ok(info[2])
+}
+
 /// Reads as much of `buffer` as is mapped at `address`.
 pub fn read_memory(tid: i32, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
     let remote = [RemoteIoVec { base: address as usize, len: buffer.len() }];

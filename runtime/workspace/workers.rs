@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rayon::prelude::*;
 
 /// Shorter work is over before threads could have started.
-const ALONE_FOR: Duration = Duration::from_millis(2);
+const ALONE_FOR: Duration = Duration::from_millis(5);
 
 pub struct Workers {
     since: Instant,

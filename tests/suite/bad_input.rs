@@ -6,7 +6,8 @@ use crate::lab::as_each_user;
 fn a_wrong_policy_names_the_file_the_line_and_the_nearest_key() {
     as_each_user(|lab| {
         let policy = lab.policy("[commands]\nallow = ['jq']\nalow = ['ls']\n");
-        lab.pinfold(&["run", "--policy", &policy, "--", "true"]).fails(125, "policy.toml:3: unknown key `alow`; the nearest is `allow`");
+        lab.pinfold(&["run", "--policy", &policy, "--", "true"])
+            .fails(125, "policy.toml:3: unknown key `alow`; the nearest is `allow`");
         let missing = lab.pinfold(&["start", "--json", "--policy", "defualt"]).fails(125, "minimal, default, readonly");
         assert_eq!(missing.json()["error"]["kind"], "failed");
         assert_eq!(lab.pinfold(&["ls", "--json"]).ok(), "[]");
@@ -37,7 +38,10 @@ fn a_source_that_is_too_large_is_refused_with_its_largest_folders() {
 #[test]
 fn a_repository_in_the_home_folder_is_not_taken_for_the_source() {
     as_each_user(|lab| {
-        assert_eq!(lab.host("git init -q ~; mkdir ~/project; echo x >~/private; cd ~/project; $PINFOLD run -- ls .."), "project");
+        assert_eq!(
+            lab.host("git init -q ~; mkdir ~/project; echo x >~/private; cd ~/project; $PINFOLD run -- ls .."),
+            "project"
+        );
     });
 }
 

@@ -7,7 +7,9 @@ fn fifty_callers_at_once_get_exactly_the_budget() {
     as_each_user(|lab| {
         for (budget, script) in [("calls = 20", "echo x >>ran"), ("commands = { seq = 20 }", "seq 1 >>ran")] {
             let session = lab.start(&format!("budget.{budget}"));
-            let callers: Vec<_> = (0..50).map(|_| session.command("exec", &["--json", "--", "sh", "-c", script]).spawn().unwrap()).collect();
+            let callers: Vec<_> = (0..50)
+                .map(|_| session.command("exec", &["--json", "--", "sh", "-c", script]).spawn().unwrap())
+                .collect();
             let answers: Vec<_> = callers.into_iter().map(|caller| Ran::of(caller).json()).collect();
             assert_eq!(answers.iter().filter(|answer| answer["exit_code"] == 0).count(), 20);
             assert_eq!(answers.iter().filter(|answer| answer["exit_code"] == 126).count(), 30);
@@ -83,7 +85,8 @@ fn the_same_failing_call_is_refused_until_the_workspace_changes() {
     as_each_user(|lab| {
         lab.write("f", "x");
         let session = lab.start("budget.repeats = 2");
-        let codes = ["exit 1", "touch f", "exit 1", "exit 1", "exit 2", "echo y >f", "exit 1"].map(|script| session.sh(script).code);
+        let codes = ["exit 1", "touch f", "exit 1", "exit 1", "exit 2", "echo y >f", "exit 1"]
+            .map(|script| session.sh(script).code);
         assert_eq!(codes, [1, 0, 1, 126, 2, 0, 1]);
     });
 }
@@ -94,7 +97,10 @@ fn the_clocks_end_a_call_and_its_jobs_when_they_run_out() {
         for (clock, script) in [("wall", "sleep 99"), ("cpu", "(setsid sh -c 'while :; do :; done' &); sleep 99")] {
             let session = lab.start(&format!("budget.{clock} = '1s'"));
             let answer = session.call(script);
-            assert_eq!((&answer["outcome"], &answer["denials"][0]["rule"]), (&"over_budget".into(), &format!("budget.{clock}").into()));
+            assert_eq!(
+                (&answer["outcome"], &answer["denials"][0]["rule"]),
+                (&"over_budget".into(), &format!("budget.{clock}").into())
+            );
             session.ask("stop", &[]).ok();
             session.ask("resume", &[]).ok();
             session.sh("true").fails(126, clock);

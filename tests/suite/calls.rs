@@ -28,11 +28,14 @@ fn exit_statuses_tell_the_outcomes_apart() {
 #[test]
 fn run_keeps_standard_output_for_the_command_and_names_the_next_step() {
     as_each_user(|lab| {
-        let ran = lab.pinfold(&["run", "--name", "s", "--", "sh", "-c", "echo out; echo err >&2; touch f; exit 2"]).fails(2, "Next: pinfold diff s");
+        let ran = lab
+            .pinfold(&["run", "--name", "s", "--", "sh", "-c", "echo out; echo err >&2; touch f; exit 2"])
+            .fails(2, "Next: pinfold diff s");
         assert!(ran.out == "out\n" && ran.err.starts_with("err\n"));
         assert_eq!(lab.session("last").status()["state"], "stopped");
 
-        let answer = lab.pinfold(&["run", "--json", "--name", "t", "--", "sh", "-c", "echo out; echo err >&2; touch f"]).json();
+        let answer =
+            lab.pinfold(&["run", "--json", "--name", "t", "--", "sh", "-c", "echo out; echo err >&2; touch f"]).json();
         let expected = serde_json::json!({"session": "t", "step": 1, "outcome": "exited", "exit_code": 0, "stdout": "out\n", "stderr": "err\n",
             "truncated": false, "changes": [{"path": "f", "kind": "added"}], "denials": [], "budget_left": {"calls": 9999}});
         expected.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(&answer[key], value, "{key}"));
@@ -57,7 +60,10 @@ fn a_gigabyte_of_output_keeps_its_head_its_tail_and_the_count() {
         let answer = session.call("echo first; head -c 1000000000 /dev/zero | tr '\\0' x; echo; echo error: last");
         let kept = answer["stdout"].as_str().unwrap();
         assert!(kept.starts_with("first\nxxx") && kept.ends_with("x\nerror: last\n") && kept.len() < 66_000);
-        assert_eq!((&answer["truncated"], &answer["dropped"]["stdout"]), (&true.into(), &(1_000_000_019 - 65_536).into()));
+        assert_eq!(
+            (&answer["truncated"], &answer["dropped"]["stdout"]),
+            (&true.into(), &(1_000_000_019 - 65_536).into())
+        );
         assert_eq!(session.ask("show", &["1", "--json"]).json()["stdout"], kept);
         assert!(lab.store_bytes() < 1 << 20);
         let peak = std::fs::read_to_string(format!("/proc/{}/status", session.status()["pid"])).unwrap();
@@ -70,7 +76,8 @@ fn a_gigabyte_of_output_keeps_its_head_its_tail_and_the_count() {
 fn signals_reach_the_command() {
     as_each_user(|lab| {
         let session = lab.start("");
-        let client = session.command("exec", &["--", "sh", "-c", "trap 'echo caught; exit 7' INT; sleep 99"]).spawn().unwrap();
+        let client =
+            session.command("exec", &["--", "sh", "-c", "trap 'echo caught; exit 7' INT; sleep 99"]).spawn().unwrap();
         session.wait_for_process("sleep");
         signal(client.id(), Signal::INT);
         let ran = Ran::of(client);
@@ -87,7 +94,10 @@ fn a_killed_client_takes_its_call_with_it() {
         client.kill().unwrap();
         client.wait().unwrap();
         eventually("the step", || !session.log().is_empty());
-        assert_eq!((&session.log()[0]["outcome"], changes(&session.log()[0])), (&"interrupted".into(), "A begun".into()));
+        assert_eq!(
+            (&session.log()[0]["outcome"], changes(&session.log()[0])),
+            (&"interrupted".into(), "A begun".into())
+        );
         assert_ne!(session.sh("pgrep sleep").code, 0);
     });
 }
@@ -109,7 +119,9 @@ fn a_timeout_ends_all_of_one_call_and_spares_earlier_servers() {
     as_each_user(|lab| {
         lab.write("page", "served");
         let session = lab.start("");
-        let server = session.ask("exec", &["--background", "--json", "--", "python3", "-m", "http.server", "-b", "127.0.0.1", "8000"]).json();
+        let server = session
+            .ask("exec", &["--background", "--json", "--", "python3", "-m", "http.server", "-b", "127.0.0.1", "8000"])
+            .json();
         assert_eq!((&server["outcome"], &server["job"]), (&"running".into(), &1.into()));
         let fetch = || session.exec(&["curl", "-s", "http://localhost:8000/page"]).out;
         eventually("the server", || fetch() == "served");
@@ -159,7 +171,10 @@ fn files_are_read_written_and_edited() {
         assert_eq!(session.ask("read", &["tool", "--json"]).json()["stdout"], "- a");
         assert!(!session.ask("diff", &[]).ok().contains("old mode"));
         session.ask("read", &["missing"]).fails(1, "No such file");
-        assert_eq!(session.log().iter().map(|step| step["tool"].as_str().unwrap()).collect::<Vec<_>>()[..3], ["write", "read", "edit"]);
+        assert_eq!(
+            session.log().iter().map(|step| step["tool"].as_str().unwrap()).collect::<Vec<_>>()[..3],
+            ["write", "read", "edit"]
+        );
     });
 }
 

@@ -160,7 +160,11 @@ fn a_multi_call_program_is_judged_as_what_it_acts_as() {
     as_each_user(|lab| {
         let session = lab.start("commands.deny = ['touch']");
         assert_eq!(session.exec(&["busybox", "echo", "hi"]).ok(), "hi");
-        for route in ["busybox touch x", "ln -s $(which busybox) /tmp/touch && /tmp/touch x", "bash -c 'exec -a touch busybox x'"] {
+        for route in [
+            "busybox touch x",
+            "ln -s $(which busybox) /tmp/touch && /tmp/touch x",
+            "bash -c 'exec -a touch busybox x'",
+        ] {
             session.sh(route).fails(126, "\"touch\"");
         }
     });

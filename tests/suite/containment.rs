@@ -48,7 +48,10 @@ fn a_session_has_no_rights_of_root() {
         let session = lab.start(&format!("filesystem.read = ['{}']", lab.path("granted").display()));
         assert_ne!(session.sh("id -u").ok(), "0");
         assert_ne!(session.sh("whoami").ok(), "root");
-        assert_eq!(session.sh("grep -E '^Cap(Prm|Eff|Bnd)' /proc/self/status | cut -f2 | sort -u").ok(), "0000000000000000");
+        assert_eq!(
+            session.sh("grep -E '^Cap(Prm|Eff|Bnd)' /proc/self/status | cut -f2 | sort -u").ok(),
+            "0000000000000000"
+        );
         assert_eq!(session.sh("find /dev -type b").ok(), "");
         assert_ne!(session.sh("cat /etc/shadow").code, 0);
         assert_eq!(session.sh("cat ../granted/owner-only").code != 0, lab.is_root());
@@ -113,7 +116,17 @@ fn syscalls_that_would_undo_the_container_are_refused() {
 fn the_environment_holds_only_what_the_policy_passes() {
     as_each_user(|lab| {
         let policy = lab.policy("[env]\npass = ['PASSED_*']\nset = { CI = '1' }");
-        let mut run = lab.pinfold_command(&["run", "--policy", &policy, "--env", "OWN=a b", "--", "sh", "-c", "echo ${#PASSED_X} $CI $OWN; env | grep -c SECRET"]);
+        let mut run = lab.pinfold_command(&[
+            "run",
+            "--policy",
+            &policy,
+            "--env",
+            "OWN=a b",
+            "--",
+            "sh",
+            "-c",
+            "echo ${#PASSED_X} $CI $OWN; env | grep -c SECRET",
+        ]);
         let ran = Ran::of(run.env("SECRET", "x").env("PASSED_X", "value-of-passed").spawn().unwrap());
         assert_eq!(ran.out, "15 1 a b\n0\n");
         assert!(lab.state_contains("PASSED_X") && !lab.state_contains("value-of-passed"));
@@ -128,7 +141,12 @@ fn a_toolchain_is_visible_without_its_login_and_its_cache_is_copy_on_write() {
              echo token >credentials.toml; echo cached >registry/src/crate",
         );
         let script = "cargo; test ! -e ~/.cargo/credentials.toml; cat ~/.cargo/registry/src/crate; echo changed >~/.cargo/registry/src/crate; ! touch ~/.cargo/bin/x";
-        assert_eq!(lab.host(&format!("PATH=~/.cargo/bin:$PATH $PINFOLD run -- sh -ec '{script}'; cat ~/.cargo/registry/src/crate")), "fake cargo\ncached\ncached");
+        assert_eq!(
+            lab.host(&format!(
+                "PATH=~/.cargo/bin:$PATH $PINFOLD run -- sh -ec '{script}'; cat ~/.cargo/registry/src/crate"
+            )),
+            "fake cargo\ncached\ncached"
+        );
     });
 }
 
@@ -175,7 +193,12 @@ fn nothing_runs_where_user_namespaces_are_blocked() {
         // The limit is set in a user namespace of the test's own, not on the host.
         let blocked = |command: &str| {
             let script = format!("echo 0 >/proc/sys/user/max_user_namespaces && $PINFOLD {command}");
-            Ran::of(lab.command("unshare").args(["--map-user=1000", "--map-group=1000", "--keep-caps", "sh", "-c", &script]).spawn().unwrap())
+            Ran::of(
+                lab.command("unshare")
+                    .args(["--map-user=1000", "--map-group=1000", "--keep-caps", "sh", "-c", &script])
+                    .spawn()
+                    .unwrap(),
+            )
         };
         assert_eq!(blocked("run -- echo ran").fails(125, "sysctl user.max_user_namespaces=").out, "");
         let doctor = blocked("doctor");

@@ -51,7 +51,12 @@ impl Ran {
     pub fn of(child: Child) -> Self {
         let output = child.wait_with_output().unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { code: output.status.code().unwrap_or(-1), out: text(&output.stdout), err: text(&output.stderr), bytes: output.stdout }
+        Self {
+            code: output.status.code().unwrap_or(-1),
+            out: text(&output.stdout),
+            err: text(&output.stderr),
+            bytes: output.stdout,
+        }
     }
 
     /// Its output, trimmed. It must have succeeded.
@@ -64,7 +69,13 @@ impl Ran {
     /// It must have exited with `code`, and said `message`.
     #[track_caller]
     pub fn fails(self, code: i32, message: &str) -> Self {
-        assert!(self.code == code && self.err.contains(message), "wanted {code} and {message:?}, got {}:\n{}\n{}", self.code, self.out, self.err);
+        assert!(
+            self.code == code && self.err.contains(message),
+            "wanted {code} and {message:?}, got {}:\n{}\n{}",
+            self.code,
+            self.out,
+            self.err
+        );
         self
     }
 
@@ -109,9 +120,17 @@ impl Lab {
     /// A program to run as the lab's user, in the source. `$PINFOLD` names the binary.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().current_dir(self.source()).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .env_clear()
+            .current_dir(self.source())
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         command.envs([("PATH", "/usr/local/bin:/usr/bin:/bin"), ("LANG", "C.UTF-8"), ("PINFOLD_VIEW", self.view)]);
-        command.envs([("HOME", "home"), ("PINFOLD_HOME", "state"), ("PINFOLD", "pinfold")].map(|(name, path)| (name, self.path(path))));
+        command.envs(
+            [("HOME", "home"), ("PINFOLD_HOME", "state"), ("PINFOLD", "pinfold")]
+                .map(|(name, path)| (name, self.path(path))),
+        );
         match self.user {
             Some(id) => drop(command.uid(id).gid(id)),
             None => drop(command.envs(std::env::var_os("XDG_RUNTIME_DIR").map(|folder| ("XDG_RUNTIME_DIR", folder)))),
@@ -248,7 +267,9 @@ impl Session<'_> {
 
 /// A step's changes, as `A path, M path`.
 pub fn changes(step: &Value) -> String {
-    let describe = |change: &Value| format!("{} {}", change["kind"].as_str().unwrap()[..1].to_uppercase(), change["path"].as_str().unwrap());
+    let describe = |change: &Value| {
+        format!("{} {}", change["kind"].as_str().unwrap()[..1].to_uppercase(), change["path"].as_str().unwrap())
+    };
     step["changes"].as_array().unwrap().iter().map(describe).collect::<Vec<_>>().join(", ")
 }
 

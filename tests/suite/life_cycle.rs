@@ -17,7 +17,10 @@ fn a_resumed_session_is_exactly_as_it_was() {
         lab.host("echo later >kept");
         session.ask("resume", &[]).ok();
         let after = session.call(LISTING);
-        assert_eq!((after["stdout"].as_str().unwrap().trim_end(), &after["step"], changes(&after)), (before.as_str(), &3.into(), String::new()));
+        assert_eq!(
+            (after["stdout"].as_str().unwrap().trim_end(), &after["step"], changes(&after)),
+            (before.as_str(), &3.into(), String::new())
+        );
         assert_eq!(changes(&session.call("echo more >>moved/e/f")), "M moved/e/f");
     });
 }
@@ -27,12 +30,16 @@ fn a_killed_supervisor_leaves_nothing_behind_and_loses_nothing() {
     in_each_view(|lab| {
         let session = lab.start("");
         session.sh("echo acknowledged >first").ok();
-        let call = session.command("exec", &["--", "sh", "-c", "echo unfinished >second; setsid sleep 99"]).spawn().unwrap();
+        let call =
+            session.command("exec", &["--", "sh", "-c", "echo unfinished >second; setsid sleep 99"]).spawn().unwrap();
         session.wait_for_process("sleep");
-        let children = |pid: &str| std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap().trim().to_owned();
+        let children =
+            |pid: &str| std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap().trim().to_owned();
         let guest = children(&session.status()["pid"].to_string());
         let processes = [children(&guest), guest];
-        let cgroups: Vec<String> = serde_json::from_slice(&std::fs::read(lab.path(&format!("state/running/{}", session.name))).unwrap()).unwrap();
+        let cgroups: Vec<String> =
+            serde_json::from_slice(&std::fs::read(lab.path(&format!("state/running/{}", session.name))).unwrap())
+                .unwrap();
         assert!(cgroups.iter().all(|path| std::path::Path::new(path).exists()));
 
         session.crash();
@@ -51,7 +58,8 @@ fn a_killed_supervisor_leaves_nothing_behind_and_loses_nothing() {
 #[test]
 fn a_killed_run_stops_its_session() {
     as_each_user(|lab| {
-        let mut run = lab.pinfold_command(&["run", "--name", "s", "--", "sh", "-c", "touch f; sleep 99"]).spawn().unwrap();
+        let mut run =
+            lab.pinfold_command(&["run", "--name", "s", "--", "sh", "-c", "touch f; sleep 99"]).spawn().unwrap();
         let session = lab.session("s");
         session.wait_for_process("sleep");
         run.kill().unwrap();
@@ -70,7 +78,10 @@ fn rm_protects_changes_that_were_not_applied() {
         changed.ask("rm", &[]).fails(1, "1 unapplied change");
         assert_eq!(changed.status()["state"], "running");
         changed.ask("rm", &["--force"]).ok();
-        assert_eq!(lab.host("ls -A \"$PINFOLD_HOME/sessions\" \"$PINFOLD_HOME/running\" | grep -c '^source' || :"), "0");
+        assert_eq!(
+            lab.host("ls -A \"$PINFOLD_HOME/sessions\" \"$PINFOLD_HOME/running\" | grep -c '^source' || :"),
+            "0"
+        );
     });
 }
 
@@ -86,7 +97,10 @@ fn sessions_started_together_share_one_base_and_nothing_else() {
         }
         lab.pinfold(&["stop", "--all"]).ok();
         for session in &sessions {
-            assert_eq!((session.changed(), &session.status()["state"]), (format!("A {}", session.name), &"stopped".into()));
+            assert_eq!(
+                (session.changed(), &session.status()["state"]),
+                (format!("A {}", session.name), &"stopped".into())
+            );
         }
     });
 }

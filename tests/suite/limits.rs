@@ -18,7 +18,10 @@ fn memory_is_limited_for_all_processes_together() {
     as_each_user(|lab| {
         let session = lab.start("limits.memory = '100MB'");
         session.sh(&HOLD_60_MB.replace("SECONDS", "0.3")).ok();
-        assert_over(&session.call(&format!("for i in 1 2 3 4; do {} & done; wait", HOLD_60_MB.replace("SECONDS", "20"))), "memory");
+        assert_over(
+            &session.call(&format!("for i in 1 2 3 4; do {} & done; wait", HOLD_60_MB.replace("SECONDS", "20"))),
+            "memory",
+        );
         assert_eq!(session.sh("pgrep python3; echo next").ok(), "next");
     });
 }
@@ -86,7 +89,12 @@ fn disk_is_limited_wherever_it_is_written() {
 fn disk_cannot_be_taken_by_stealth() {
     as_each_user(|lab| {
         let unlinked = "python3 -c 'import os, time\nfor _ in range(10): os.write(os.open(\"/tmp\", os.O_TMPFILE | os.O_RDWR), bytes(8 << 20))\ntime.sleep(20)'";
-        for script in [unlinked, "fallocate -n -l 100M /tmp/f || (touch /tmp/f; fallocate -n -l 100M /tmp/f)", "head -c 100M /dev/zero >/tmp/f", "truncate -s 1T f"] {
+        for script in [
+            unlinked,
+            "fallocate -n -l 100M /tmp/f || (touch /tmp/f; fallocate -n -l 100M /tmp/f)",
+            "head -c 100M /dev/zero >/tmp/f",
+            "truncate -s 1T f",
+        ] {
             assert_over(&lab.start("limits.disk = '20MiB'").call(script), "disk");
         }
     });
@@ -96,7 +104,8 @@ fn disk_cannot_be_taken_by_stealth() {
 fn history_counts_against_the_disk_limit() {
     as_each_user(|lab| {
         let session = lab.start("limits.disk = '20MiB'");
-        let outcomes: Vec<_> = (0..10).map(|_| session.call("head -c 4000000 /dev/urandom >f")["outcome"].clone()).collect();
+        let outcomes: Vec<_> =
+            (0..10).map(|_| session.call("head -c 4000000 /dev/urandom >f")["outcome"].clone()).collect();
         assert!(outcomes[0] == "exited" && outcomes[9] == "over_limit", "{outcomes:?}");
         assert!(lab.store_bytes() < 22 << 20);
     });
@@ -117,7 +126,9 @@ fn a_file_that_does_not_fit_is_put_back_and_the_rest_of_the_call_is_kept() {
 #[test]
 fn a_call_cannot_ask_for_more_time_than_the_policy_gives() {
     as_each_user(|lab| {
-        lab.start("limits.timeout = '200ms'").ask("exec", &["--timeout", "1h", "--", "sleep", "99"]).fails(124, "limits.timeout");
+        lab.start("limits.timeout = '200ms'")
+            .ask("exec", &["--timeout", "1h", "--", "sleep", "99"])
+            .fails(124, "limits.timeout");
     });
 }
 

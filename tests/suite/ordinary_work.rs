@@ -12,7 +12,10 @@ fn a_folder_of_the_source_can_be_renamed() {
         lab.commit_all();
         let session = lab.start("");
         session.python("import os; os.rename('src', 'lib')").ok();
-        assert_eq!(session.sh("git mv docs manual && cat lib/deep/er/b && date -r lib/deep +%Y && ls -A").ok(), "b\n2020\n.git\nlib\nmanual");
+        assert_eq!(
+            session.sh("git mv docs manual && cat lib/deep/er/b && date -r lib/deep +%Y && ls -A").ok(),
+            "b\n2020\n.git\nlib\nmanual"
+        );
         session.sh("echo more >>lib/deep/er/b").ok();
         assert_eq!(crate::lab::changes(&session.log()[2]), "M lib/deep/er/b");
         assert_eq!(session.changed(), "D docs/c, A lib/a, A lib/deep/er/b, A manual/c, D src/a, D src/deep/er/b");
@@ -56,10 +59,17 @@ fn git_works_in_a_linked_worktree_and_in_a_submodule_and_the_hosts_refs_stay() {
             "git -c protocol.file.allow=always submodule -q add ../library sub; git commit -qm sub; git worktree add -q ../linked -b side
              git -C ../linked -c protocol.file.allow=always submodule -q update --init",
         );
-        let refs = "for d in . sub ../linked ../linked/sub; do git -C $d for-each-ref; git -C $d status --porcelain; done";
+        let refs =
+            "for d in . sub ../linked ../linked/sub; do git -C $d for-each-ref; git -C $d status --porcelain; done";
         let before = lab.host(refs);
         let commit = "test -z \"$(git status --porcelain)\"; echo y >new; git add new; git commit -qm inside; git log -1 --format='%s %an'";
-        for (dir, script) in [(".", format!("cd sub; {commit}")), (".", commit.into()), ("sub", commit.into()), ("../linked", commit.into()), ("../linked", format!("cd sub; {commit}"))] {
+        for (dir, script) in [
+            (".", format!("cd sub; {commit}")),
+            (".", commit.into()),
+            ("sub", commit.into()),
+            ("../linked", commit.into()),
+            ("../linked", format!("cd sub; {commit}")),
+        ] {
             assert_eq!(lab.pinfold(&["run", "--dir", dir, "--", "sh", "-ec", &script]).ok(), "inside Tester", "{dir}");
         }
         assert_eq!(lab.pinfold(&["run", "--dir", "../linked", "--", "git", "branch", "--show-current"]).ok(), "side");
@@ -80,7 +90,10 @@ fn a_clean_repository_is_clean_inside() {
 fn arguments_are_passed_unchanged() {
     as_each_user(|lab| {
         let mut run = lab.pinfold_command(&["run", "--name", "s", "--", "printf", "[%s]", "a!b", "", "--json", "$x *"]);
-        assert_eq!(Ran::of(run.arg(OsStr::from_bytes(b"\xff\xfe")).spawn().unwrap()).bytes, b"[a!b][][--json][$x *][\xff\xfe]");
+        assert_eq!(
+            Ran::of(run.arg(OsStr::from_bytes(b"\xff\xfe")).spawn().unwrap()).bytes,
+            b"[a!b][][--json][$x *][\xff\xfe]"
+        );
         assert_eq!(lab.session("s").log()[0]["argv"][6]["hex"], "fffe");
         assert_eq!(lab.host("$PINFOLD run -- sh -c 'echo $#' sh $(seq 50000)"), "50000");
     });

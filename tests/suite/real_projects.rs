@@ -15,11 +15,21 @@ fn same_inside_and_outside(lab: &Lab, prelude: &str, script: &str) -> String {
 #[test]
 fn a_c_project_builds_with_make_and_is_committed() {
     as_each_user(|lab| {
-        lab.write("Makefile", "check: app\n\t./app\napp: main.o libsum.a\n\t$(CC) -o $@ $^\nlibsum.a: sum.o\n\t$(AR) rcs $@ $^\n");
+        lab.write(
+            "Makefile",
+            "check: app\n\t./app\napp: main.o libsum.a\n\t$(CC) -o $@ $^\nlibsum.a: sum.o\n\t$(AR) rcs $@ $^\n",
+        );
         lab.write("sum.c", "int sum(int a, int b) { return a + b; }\n");
-        lab.write("main.c", "#include <stdio.h>\nint sum(int, int);\nint main(void) { printf(\"%d\\n\", sum(2, 3)); }\n");
+        lab.write(
+            "main.c",
+            "#include <stdio.h>\nint sum(int, int);\nint main(void) { printf(\"%d\\n\", sum(2, 3)); }\n",
+        );
         lab.commit_all();
-        let printed = same_inside_and_outside(lab, "", "make -s -j2; git add sum.o; git commit -qm built; git log --format='%s by %an <%ae>' -1");
+        let printed = same_inside_and_outside(
+            lab,
+            "",
+            "make -s -j2; git add sum.o; git commit -qm built; git log --format='%s by %an <%ae>' -1",
+        );
         assert_eq!(printed, "5\nbuilt by Tester <tester@example.com>");
     });
 }
@@ -29,7 +39,10 @@ fn a_c_project_builds_with_make_and_is_committed() {
 fn nodes_test_runner_works() {
     as_each_user(|lab| {
         lab.write("package.json", r#"{"scripts": {"test": "node --test --test-reporter=tap"}}"#);
-        lab.write("test/a.test.js", "require('node:test')('spawns', () => require('node:child_process').execSync('echo hi'))");
+        lab.write(
+            "test/a.test.js",
+            "require('node:test')('spawns', () => require('node:child_process').execSync('echo hi'))",
+        );
         let script = "node --test --test-reporter=tap | grep '^# [pf]'; npm test --offline --no-update-notifier | grep '^# [pf]'";
         assert_eq!(same_inside_and_outside(lab, "", script), "# pass 1\n# fail 0\n# pass 1\n# fail 0");
     });
@@ -44,7 +57,11 @@ fn a_published_python_projects_suite_passes_in_a_virtualenv_in_the_source() {
     as_each_user(|lab| {
         let from = downloads.path().display();
         lab.host(&format!("tar xf {from}/click-8.1.8.tar.gz --strip-components=1 --no-same-owner; python3 -m venv .venv; .venv/bin/pip install -q --no-index -f {from} pytest -e ."));
-        let summary = same_inside_and_outside(lab, ". .venv/bin/activate", "pytest -q >/tmp/out-$$; tail -1 /tmp/out-$$ | sed 's/ in .*//'; rm /tmp/out-$$");
+        let summary = same_inside_and_outside(
+            lab,
+            ". .venv/bin/activate",
+            "pytest -q >/tmp/out-$$; tail -1 /tmp/out-$$ | sed 's/ in .*//'; rm /tmp/out-$$",
+        );
         assert!(summary.contains(" passed") && !summary.contains("failed"), "{summary}");
     });
 }
@@ -58,9 +75,19 @@ fn this_project_builds_and_passes_its_unit_tests() {
              mkdir \"$0/home/.cargo\"; cp -r \"${CARGO_HOME:-$HOME/.cargo}/registry\" \"$0/home/.cargo\"; chown -R --reference=\"$0\" \"$0/source\" \"$0/home\"
              cp -al \"$(rustc --print sysroot)\" \"$0/home/rust\" 2>/dev/null || cp -rT \"$(rustc --print sysroot)\" \"$0/home/rust\"";
         let mut copy = std::process::Command::new("sh");
-        assert!(copy.args(["-ec", provide]).arg(lab.path("")).current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
+        assert!(
+            copy.args(["-ec", provide])
+                .arg(lab.path(""))
+                .current_dir(env!("CARGO_MANIFEST_DIR"))
+                .status()
+                .unwrap()
+                .success()
+        );
         let printed = lab.host("PATH=~/rust/bin:$PATH $PINFOLD run -- sh -ec 'cargo build --offline -q; cargo test --offline -q --lib; target/debug/pinfold --version'");
-        assert!(printed.contains("test result: ok") && printed.ends_with(concat!("pinfold ", env!("CARGO_PKG_VERSION"))), "{printed}");
+        assert!(
+            printed.contains("test result: ok") && printed.ends_with(concat!("pinfold ", env!("CARGO_PKG_VERSION"))),
+            "{printed}"
+        );
         assert_eq!(lab.session("last").log()[0]["denials"], serde_json::json!([]));
     });
 }

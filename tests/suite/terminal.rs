@@ -55,7 +55,10 @@ impl Screen {
             self.child.try_wait().unwrap().is_some()
         });
         self.read();
-        assert!(rustix::termios::tcgetattr(&self.terminal).unwrap().local_modes.contains(LocalModes::ECHO), "the terminal was left raw");
+        assert!(
+            rustix::termios::tcgetattr(&self.terminal).unwrap().local_modes.contains(LocalModes::ECHO),
+            "the terminal was left raw"
+        );
         (self.child.wait().unwrap().code().unwrap(), self.shown)
     }
 

@@ -11,7 +11,10 @@ fn each_record_holds_the_hash_of_the_one_before() {
         let path = lab.path("state/sessions/s/trace.jsonl");
         let text = std::fs::read_to_string(&path).unwrap();
         let records = lab.trace("s");
-        assert_eq!(records.iter().map(|record| record["type"].as_str().unwrap()).collect::<Vec<_>>(), ["session", "start", "call", "process", "step", "stop"]);
+        assert_eq!(
+            records.iter().map(|record| record["type"].as_str().unwrap()).collect::<Vec<_>>(),
+            ["session", "start", "call", "process", "step", "stop"]
+        );
         for (line, next) in text.lines().zip(&records[1..]) {
             assert_eq!(next["prev"], blake3::hash(line.as_bytes()).to_hex().as_str());
         }
@@ -31,8 +34,14 @@ fn the_trace_says_who_ran_what_under_which_rules() {
         feed(&mut session.command("exec", &["--", "sh", "-c", script]), b"typed").ok();
 
         let header = &lab.trace(&session.name)[0];
-        assert_eq!((&header["version"], &header["labels"]["ticket"], &header["image"]["name"]), (&1.into(), &"42".into(), &"host".into()));
-        assert_eq!((&header["commit"], &header["host"]), (&lab.host("git rev-parse HEAD").into(), &lab.host("uname -n").into()));
+        assert_eq!(
+            (&header["version"], &header["labels"]["ticket"], &header["image"]["name"]),
+            (&1.into(), &"42".into(), &"host".into())
+        );
+        assert_eq!(
+            (&header["commit"], &header["host"]),
+            (&lab.host("git rev-parse HEAD").into(), &lab.host("uname -n").into())
+        );
         assert_eq!(header["policy"]["commands"]["deny"][0]["rule"], "git push");
 
         let step = session.ask("show", &["1", "--json"]).json();
@@ -65,7 +74,8 @@ fn a_call_that_cannot_be_recorded_does_not_run() {
     as_each_user(|lab| {
         let session = lab.start("");
         session.sh("touch before ~/before").ok();
-        let length = std::fs::metadata(lab.path(&format!("state/sessions/{}/trace.jsonl", session.name))).unwrap().len();
+        let length =
+            std::fs::metadata(lab.path(&format!("state/sessions/{}/trace.jsonl", session.name))).unwrap().len();
         // The supervisor can now write only a part of the next record.
         lab.host(&format!("prlimit --pid {} --fsize={}", session.status()["pid"], length + 20));
         session.sh("touch ~/ran").fails(125, "cannot write the trace");

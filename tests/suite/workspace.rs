@@ -5,7 +5,9 @@ use crate::lab::{as_each_user, changes, eventually, in_each_view};
 #[test]
 fn every_kind_of_change_is_seen() {
     in_each_view(|lab| {
-        lab.host("mkdir -p d/e x y; echo one >f; echo two >g; echo deep >d/e/f; echo x >x/f; echo y >y/f; touch -r x/f y/f");
+        lab.host(
+            "mkdir -p d/e x y; echo one >f; echo two >g; echo deep >d/e/f; echo x >x/f; echo y >y/f; touch -r x/f y/f",
+        );
         let session = lab.start("");
         for (script, expected) in [
             ("cat f; touch g", ""),
@@ -55,7 +57,19 @@ fn changes_are_seen_when_there_are_too_many_to_be_notified_of() {
         // With the supervisor paused, nothing empties the kernel's queue.
         let flood = "import os\nopen('/tmp/go').read()\nfor n in range(12000): open(f'many/{n}', 'w').close()\nopen('other/f', 'w').write('y\\n')";
         session.sh("mkfifo /tmp/go").ok();
-        session.ask("exec", &["--background", "--", "sh", "-c", "python3 -c \"$0\" & sleep 1; echo >/tmp/go; wait; echo >~/finished", flood]).ok();
+        session
+            .ask(
+                "exec",
+                &[
+                    "--background",
+                    "--",
+                    "sh",
+                    "-c",
+                    "python3 -c \"$0\" & sleep 1; echo >/tmp/go; wait; echo >~/finished",
+                    flood,
+                ],
+            )
+            .ok();
         let pid = session.status()["pid"].as_u64().unwrap() as u32;
         session.wait_for_process("sleep");
         crate::lab::signal(pid, rustix::process::Signal::STOP);
@@ -89,7 +103,15 @@ fn a_session_keeps_the_source_as_it_was_and_a_later_one_sees_it_as_it_is() {
         let first = lab.start("");
         let listing = "find . -printf '%p %y %m %T@ %l\\n' | sort; find . -type f | sort | xargs cat | cksum";
         let at_first = lab.host(listing);
-        let edits = ["rm -r d", "echo f >d", "rm d; mkdir d; echo g >d/g", "chmod 700 d", "ln -s d l", "mv d e", "rm l; mkdir l"];
+        let edits = [
+            "rm -r d",
+            "echo f >d",
+            "rm d; mkdir d; echo g >d/g",
+            "chmod 700 d",
+            "ln -s d l",
+            "mv d e",
+            "rm l; mkdir l",
+        ];
         for (round, edit) in edits.iter().cycle().take(7).chain([&":"; 12]).enumerate() {
             lab.host(&format!("{edit}; echo {round} >count"));
             assert_eq!(lab.pinfold(&["run", "--", "sh", "-c", listing]).ok(), lab.host(listing), "{edit}");
@@ -121,10 +143,16 @@ fn untracked_credentials_are_hidden_and_the_start_says_so() {
             "mkdir -p deploy .venv/site-packages/certifi; echo top-secret | tee .env deploy/id_rsa; echo x | tee .env.example .env.test .venv/site-packages/certifi/roots.pem
              git remote add origin https://ci:top-secret@example.com/r.git",
         );
-        let started = lab.pinfold(&["start", "--policy", &lab.policy("workspace.show = ['.env.test']")]).fails(0, "named like credentials: .env, deploy/id_rsa\n");
+        let started = lab
+            .pinfold(&["start", "--policy", &lab.policy("workspace.show = ['.env.test']")])
+            .fails(0, "named like credentials: .env, deploy/id_rsa\n");
         let session = lab.session(started.ok());
-        let seen = session.sh("find . -name .git -prune -o -type f -print | sort | xargs; git remote get-url origin").ok();
-        assert_eq!(seen, "./.env.example ./.env.test ./.venv/site-packages/certifi/roots.pem ./test.key\nhttps://example.com/r.git");
+        let seen =
+            session.sh("find . -name .git -prune -o -type f -print | sort | xargs; git remote get-url origin").ok();
+        assert_eq!(
+            seen,
+            "./.env.example ./.env.test ./.venv/site-packages/certifi/roots.pem ./test.key\nhttps://example.com/r.git"
+        );
         assert!(!lab.state_contains("top-secret"));
         // It would replace a file that the session never saw.
         session.sh("echo own >.env").ok();
@@ -136,7 +164,8 @@ fn untracked_credentials_are_hidden_and_the_start_says_so() {
 fn hidden_and_excluded_paths_are_neither_seen_nor_stored() {
     in_each_view(|lab| {
         lab.host("mkdir secrets data src; echo top-secret | tee secrets/a data/b src/c.vault; echo x | tee secrets/README src/main");
-        let session = lab.start("[workspace]\nhide = ['secrets/', '*.vault']\nshow = ['secrets/README']\nexclude = ['./data']");
+        let session =
+            lab.start("[workspace]\nhide = ['secrets/', '*.vault']\nshow = ['secrets/README']\nexclude = ['./data']");
         assert_eq!(session.sh("find . -type f | sort | xargs").ok(), "./secrets/README ./src/main");
         assert!(!lab.state_contains("top-secret"));
     });
@@ -178,7 +207,10 @@ fn a_link_to_the_outside_is_recorded_and_never_followed() {
     in_each_view(|lab| {
         lab.host("mkdir d ../outside; echo x >d/f; echo top-secret >../outside/f");
         let session = lab.start("");
-        assert_eq!(changes(&session.call(&format!("rm -r d; ln -s {} d", lab.path("outside").display()))), "D d/f, A d");
+        assert_eq!(
+            changes(&session.call(&format!("rm -r d; ln -s {} d", lab.path("outside").display()))),
+            "D d/f, A d"
+        );
         assert!(!session.ask("diff", &[]).ok().contains("top-secret") && !lab.state_contains("top-secret"));
     });
 }

@@ -1,5 +1,7 @@
 //! Works out what an exec would run: the file, its interpreters, and the program behind a loader.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::io::{self, Read};
 
 use rustix::io::Errno;
@@ -10,7 +12,7 @@ use super::locate::{FileId, Located};
 use crate::guest::protocol::LARGEST_SCRIPT;
 use crate::guest::task::{PathAt, Task};
 use crate::policy::{Program, Programs};
-use crate::store::Id;
+use crate::store::{Id, Time};
 use crate::text::Text;
 use crate::trace::Script;
 
@@ -55,26 +57,49 @@ pub struct Attempt {
 pub struct Expected {
     pub exe: FileId,
     pub original: Option<FileId>,
-    pub cmdline: Vec<u8>,
+    pub argv: Vec<Text>,
+}
+
+#[derive(Clone)]
+struct Opened {
+    path: Text,
+    /// `None` if the file can't be read.
+    head: Option<Vec<u8>>,
+}
+
+/// What is known of the image's programs, by file, time of change and name.
+#[derive(Default)]
+pub struct OpenedFiles(RefCell<HashMap<(FileId, Time, String), Opened>>);
+
+impl OpenedFiles {
+    fn get(&self, file: &Located) -> io::Result<Opened> {
+        let key = file.names.last().map(|name| (file.id, file.changed, name.clone()));
+        if let Some(known) = key.as_ref().and_then(|key| self.0.borrow().get(key).cloned()) {
+            return Ok(known);
+        }
+        if !file.is_executable() {
+            return Err(Errno::ACCESS.into());
+        }
+        let opened = Opened { path: file.path()?, head: read_start(file, HEAD as u64).ok() };
+        self.0.borrow_mut().extend(key.map(|key| (key, opened.clone())));
+        Ok(opened)
+    }
 }
 
 impl Attempt {
     /// An error is what the exec itself would fail with, and is no attempt at all.
-    pub fn examine(identifier: &Identifier, task: &Task, request: &Request) -> io::Result<Self> {
+    pub fn examine(identifier: &Identifier, opened: &OpenedFiles, task: &Task, request: &Request) -> io::Result<Self> {
         let mut attempt = Self::default();
         let mut file = identifier.locator.locate(task, &request.at)?;
         let (mut argv, mut name) = (request.argv.clone(), name_for_interpreter(&request.at));
         for depth in 0..=MOST_INTERPRETERS {
-            let (path, head) = (file.path()?, read_start(&file, HEAD as u64));
-            if !file.is_executable() {
-                return Err(Errno::ACCESS.into());
-            }
+            let Opened { path, head } = opened.get(&file)?;
             if depth == 0 {
                 (attempt.exe, attempt.file) = (path.clone(), Some(file.id));
             } else {
                 attempt.interpreter = Some(path.clone());
             }
-            let Ok(head) = head else {
+            let Some(head) = head else {
                 attempt.unknowable = Some("the program can't be read, so it can't be checked");
                 return Ok(attempt);
             };
@@ -89,8 +114,7 @@ impl Attempt {
                 continue;
             }
             if head.starts_with(b"\x7fELF") {
-                let cmdline = argv.iter().flat_map(|word| word.iter().chain(&[0])).copied().collect();
-                attempt.expected = Some(Expected { exe: file.id, original: identity.original, cmdline });
+                attempt.expected = Some(Expected { exe: file.id, original: identity.original, argv: argv.clone() });
             }
             attempt.add_binary(identifier, task, identity.program, &argv, depth > 0)?;
             return Ok(attempt);

@@ -1,6 +1,10 @@
 //! Which exec started which.
 
 use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::locate::FileId;
 use crate::guest::census::Status;
@@ -26,6 +30,8 @@ pub struct Lineage {
     /// Each call's first exec, which stands in for the ancestors of an orphan.
     firsts: HashMap<CallId, u64>,
     next_prune: usize,
+    /// The last parent that was found, with a handle that tells whether it still has its pid.
+    last_parent: Option<(i32, OwnedFd)>,
 }
 
 pub struct Place {
@@ -37,16 +43,11 @@ pub struct Place {
 }
 
 impl Lineage {
-    pub fn place(&self, call: CallId, tid: i32) -> Place {
-        let status = Status::of(tid);
-        let (ppid, started) = status.as_ref().map_or((0, 0), |status| (status.ppid, status.started));
-        let latest = |pid: i32, started: u64| self.by_pid.get(&pid).filter(|exec| exec.started == started);
-        let own = latest(tid, started);
-        let ancestor = |pid: i32| (pid > 1).then(|| Status::of(pid)).flatten().map(|status| (pid, status));
-        let parent = own.or_else(|| {
-            std::iter::successors(ancestor(ppid), |(_, status)| ancestor(status.ppid))
-                .find_map(|(pid, status)| latest(pid, status.started))
-        });
+    pub fn place(&mut self, call: CallId, tid: i32) -> Place {
+        let (ppid, started) = Status::of(tid).map_or((0, 0), |status| (status.ppid, status.started));
+        let own = self.by_pid.get(&tid).is_some_and(|exec| exec.started == started).then_some(tid);
+        let parent = own.or_else(|| self.nearest_with_exec(ppid)).and_then(|pid| self.by_pid.get(&pid));
+        let own = parent.filter(|_| own.is_some());
         Place {
             ppid,
             started,
@@ -54,6 +55,26 @@ impl Lineage {
             parent_command: parent.map(|exec| exec.command.clone()),
             paid: own.map(|exec| exec.paid.clone()).unwrap_or_default(),
         }
+    }
+
+    /// The first process from `pid` upwards that has made an exec.
+    fn nearest_with_exec(&mut self, mut pid: i32) -> Option<i32> {
+        // One shell starts most commands, and reading /proc for it each time is slow.
+        let has_ended =
+            |handle: &OwnedFd| poll(&mut [PollFd::new(handle, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
+        if self.last_parent.as_ref().is_some_and(|(last, handle)| *last == pid && !has_ended(handle)) {
+            return Some(pid);
+        }
+        while pid > 1 {
+            let status = Status::of(pid)?;
+            if self.by_pid.get(&pid).is_some_and(|exec| exec.started == status.started) {
+                self.last_parent =
+                    pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok().map(|handle| (pid, handle));
+                return Some(pid);
+            }
+            pid = status.ppid;
+        }
+        None
     }
 
     pub fn add(&mut self, call: CallId, pid: i32, id: u64, argv: &[Text], place: Place) {
@@ -71,7 +92,7 @@ impl Lineage {
     pub fn forget(&mut self, call: CallId) {
         self.firsts.remove(&call);
         if self.firsts.is_empty() {
-            self.by_pid = HashMap::new();
+            *self = Self::default();
         }
     }
 }

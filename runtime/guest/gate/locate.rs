@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, StatVfsMountFlags, Statx,
 use rustix::io::Errno;
 
 use crate::guest::task::{PathAt, Task};
+use crate::store::Time;
 use crate::sys::fs;
 use crate::text::Text;
 
@@ -29,6 +30,7 @@ pub struct Located {
     handle: OwnedFd,
     pub id: FileId,
     pub size: u64,
+    pub changed: Time,
     /// Part of the image, which the session can't write.
     pub in_image: bool,
     /// The names that the image gives it: those of the links that led here without leaving the image.
@@ -112,6 +114,7 @@ impl Locator {
                         handle,
                         id: FileId::of(&found),
                         size: found.stx_size,
+                        changed: Time(found.stx_ctime.tv_sec, found.stx_ctime.tv_nsec),
                         in_image,
                         names,
                         chosen_names,

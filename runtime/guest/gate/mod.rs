@@ -14,7 +14,7 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use attempt::{Attempt, Expected, Request};
+use attempt::{Attempt, Expected, OpenedFiles, Request};
 use catalog::Catalog;
 use identify::Identifier;
 use lineage::{Lineage, Place};
@@ -36,6 +36,7 @@ pub struct Gate<'a> {
     uplink: &'a Uplink,
     locator: Locator,
     catalog: Catalog,
+    opened: OpenedFiles,
     lineage: Lineage,
     /// Execs that are under way, by task.
     seized: HashMap<i32, Exec>,
@@ -69,6 +70,7 @@ impl<'a> Gate<'a> {
             setup,
             uplink,
             locator,
+            opened: OpenedFiles::default(),
             lineage: Lineage::default(),
             seized: HashMap::new(),
             last_process: setup.last_process,
@@ -152,7 +154,7 @@ impl<'a> Gate<'a> {
             return;
         }
         // A thread takes over its process's id in an exec.
-        match self.seized.remove(&ptrace::event_message(pid).unwrap_or(pid)) {
+        match self.seized.remove(&pid).or_else(|| self.seized.remove(&ptrace::event_message(pid).ok()?)) {
             Some(exec) if exec.attempt.expected.as_ref().is_some_and(|expected| self.became(pid, expected)) => {
                 let _ = ptrace::detach(pid, 0);
                 self.record(exec, pid, Decision::Allow, None);
@@ -181,7 +183,12 @@ impl<'a> Gate<'a> {
         }
         let request = Request { at, argv: task.argv(rest[0])? };
         let examine = |thorough| {
-            Attempt::examine(&Identifier { locator: &self.locator, catalog: &self.catalog, thorough }, &task, &request)
+            Attempt::examine(
+                &Identifier { locator: &self.locator, catalog: &self.catalog, thorough },
+                &self.opened,
+                &task,
+                &request,
+            )
         };
         let mut attempt = examine(false)?;
         // It may have another name, which a rule allows.
@@ -239,10 +246,9 @@ impl<'a> Gate<'a> {
                     self.catalog.original(&self.locator, &file).map(|original| original.id) == expected.original
                 })
         };
-        let mut cmdline = Vec::with_capacity(expected.cmdline.len() + 1);
-        let read = std::fs::File::open(format!("/proc/{pid}/cmdline"))
-            .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, u64::MAX), &mut cmdline));
-        locate::FileId::of(&exe) == expected.exe && read.is_ok() && cmdline == expected.cmdline && is_same_program()
+        // A new program's stack begins with the count of its arguments, and then pointers to them.
+        let argv = ptrace::stack_pointer(pid).and_then(|stack| Task::new(pid).argv(stack + 8));
+        locate::FileId::of(&exe) == expected.exe && argv.is_ok_and(|argv| argv == expected.argv) && is_same_program()
     }
 
     fn record(&mut self, exec: Exec, pid: i32, decision: Decision, denial: Option<Denial>) {
@@ -262,11 +268,11 @@ impl<'a> Gate<'a> {
         let rule = denial.as_ref().map_or(rule, |denial| denial.rule.clone());
         let (id, exe, interpreter) = (self.last_process, attempt.exe, attempt.interpreter);
         let process = Process { call, id, parent, pid, ppid, exe, argv, interpreter, decision, rule, script, denial };
-        self.uplink.send_with(
-            &Report::Process(Box::new(process)),
-            &content.filter(|_| is_new).unwrap_or_default(),
-            &[],
-        );
+        let is_urgent = process.parent.is_none() || process.denial.is_some();
+        self.uplink.queue(&Report::Process(Box::new(process)), &content.filter(|_| is_new).unwrap_or_default());
+        if is_urgent {
+            self.uplink.flush();
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! A supervisor's life, from its launch message to its exit.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -15,8 +15,8 @@ use super::channel::Channel;
 use super::disk::Disk;
 use super::state::{Clocks, Phase, Supervisor};
 use crate::error::{Context, Result};
-use crate::guest::protocol::{LONGEST_REPORT, Setup};
-use crate::sandbox::{self, Container, Plan};
+use crate::guest::protocol::{LONGEST_REPORT, Order, Setup};
+use crate::sandbox::{self, Container, Groundwork, Plan};
 use crate::session::protocol::{Launch, Reply};
 use crate::session::{Home, Session};
 use crate::store::Contents;
@@ -30,14 +30,34 @@ use crate::workspace::{Restorer, Workspace};
 /// How long a stopped supervisor waits for clients to take their last answers.
 const LAST_WORDS: Duration = Duration::from_secs(5);
 
-/// The whole of a supervisor process. Its standard input is a socket to whoever launched it.
-pub fn supervise() -> Result<()> {
+/// A session that has been quiet for this long gives back its memory, and then never wakes by itself.
+const IDLE_AFTER: Duration = Duration::from_millis(200);
+/// Enough for a checkpoint of the deepest folder.
+const STACK: usize = 32 << 20;
+
+/// The whole of a supervisor process. `launcher` is a socket to whoever started it.
+pub fn supervise(launcher: BorrowedFd) -> Result<()> {
+    let socket = UnixStream::from(launcher.try_clone_to_owned().context("cannot keep the launcher's socket")?);
     process::close_inherited().context("cannot close inherited descriptors")?;
-    rustix::process::setsid().context("cannot leave the caller's terminal")?;
-    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().context("cannot read standard input")?);
-    rustix::stdio::dup2_stdin(std::io::stdout()).context("cannot close standard input")?;
+    let null = std::fs::File::options().read(true).write(true).open("/dev/null").context("cannot open /dev/null")?;
+    rustix::stdio::dup2_stdin(&null)
+        .and_then(|()| rustix::stdio::dup2_stdout(&null))
+        .and_then(|()| rustix::stdio::dup2_stderr(null))
+        .and_then(|()| rustix::process::setsid())
+        .context("cannot leave the caller's terminal")?;
+    let level = std::env::var("PINFOLD_LOG").ok().and_then(|level| level.parse().ok());
+    let _ = tracing_subscriber::fmt()
+        .with_max_level(level.unwrap_or(tracing::Level::WARN))
+        .with_writer(std::io::stderr)
+        .try_init();
+    let runtime_folder = std::env::var_os("XDG_RUNTIME_DIR").map(Text::from);
+    // The guest is a copy of this process, so the caller's environment must not be in it.
+    process::forget_invocation(c"pinfold supervisor").context("cannot erase the caller's environment")?;
     std::env::set_current_dir("/").context("cannot leave the caller's folder")?;
-    // Parsed while the launcher scans the source. The guest inherits it.
+    // A write past the caller's limit on file size then fails, with a message, instead of killing.
+    let _ = nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGXFSZ).thread_block();
+    // Both are done while the launcher scans the source. The guest inherits them.
+    let groundwork = Groundwork::lay(runtime_folder.as_ref());
     crate::policy::Programs::known();
     let mut inbox = Inbox::default();
     let Some((launch, _)) = inbox.receive::<Launch>(&socket).context("cannot read the launch message")? else {
@@ -48,13 +68,14 @@ pub fn supervise() -> Result<()> {
         wire::send(&socket, &Reply::Failed(error), &[], &[]).context("cannot reach the launcher")
     });
 
-    let parts = match Parts::build(launch, lock) {
+    let parts = match groundwork.and_then(|groundwork| Parts::build(groundwork, launch, lock)) {
         Ok(parts) => parts,
         Err(error) => return report(error),
     };
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .thread_keep_alive(Duration::from_millis(500))
+        .thread_keep_alive(IDLE_AFTER / 2)
+        .thread_stack_size(STACK)
         .build();
     tokio::task::LocalSet::new().block_on(&runtime.context("cannot start the event loop")?, async {
         match parts.start().await {
@@ -80,12 +101,12 @@ struct Parts {
 }
 
 impl Parts {
-    fn build(launch: Launch, lock: Lock) -> Result<Self> {
+    fn build(groundwork: Groundwork, launch: Launch, lock: Lock) -> Result<Self> {
         let header = &launch.header;
         let session = Home::already_open(launch.state.as_path().into()).session_named(header.session.parse()?);
         log_to(&session);
-        let trace = Writer::open(&session.trace_path(), lock)?;
-        let (standing, folders, owner) = (&trace.progress().standing, session.folders(), launch.user.owner());
+        let mut trace = Writer::open(&session.trace_path(), lock)?;
+        let (standing, folders, owner) = (trace.progress().standing.clone(), session.folders(), launch.user.owner());
         let is_same_boot = |start: &&Start| sys::boot_id().is_ok_and(|boot| boot == start.boot);
         let reused = standing
             .start
@@ -110,7 +131,6 @@ impl Parts {
             view: reused.map(|start| start.view).or(launch.view),
             readonly: header.policy.workspace.readonly,
             meters_cpu: header.policy.budget.0.contains_key(&crate::policy::Account::Cpu),
-            runtime_folder: launch.runtime_folder.as_ref(),
             setup: Setup {
                 workspace: header.source.clone(),
                 home: header.image.home.clone(),
@@ -124,8 +144,10 @@ impl Parts {
                 last_process: trace.progress().last_process,
             },
         };
-        let (container, guest, view) =
-            Container::start(&plan, |cgroups| session.note_cgroups(cgroups).context("cannot note the cgroups"))?;
+        let (container, guest, view) = Container::start(groundwork, &plan, |cgroups| {
+            session.note_cgroups(cgroups).context("cannot note the cgroups")?;
+            if trace.length() == 0 { trace.append(&Record::Session(Box::new(header.clone()))) } else { Ok(()) }
+        })?;
         // After the guest has been made, so that commands get the caller's own limit.
         let most = rustix::process::getrlimit(Resource::Nofile).maximum;
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
@@ -143,10 +165,6 @@ impl Parts {
             view,
             is_reused,
         } = self;
-        let is_new = trace.length() == 0;
-        if is_new {
-            trace.append(&Record::Session(Box::new(header.clone())))?;
-        }
         let Standing { tree, meters, .. } = trace.progress().standing;
         let (store, folders, is_plain) = (session.home.store(), session.folders(), container.view == View::Folder);
         let mut workspace = Contents::new(store.clone(), &header.base)
@@ -186,7 +204,7 @@ impl Parts {
                 )
             })
             .context("cannot measure the disk")?;
-        if !is_new {
+        if trace.progress().standing.start.is_some() {
             disk.check(0);
         }
         let weakened = header
@@ -221,6 +239,7 @@ impl Parts {
             linked: Default::default(),
             clocks: Clocks { before: meters, began: Instant::now(), cpu_ms: 0.into() },
             crowded: 0.into(),
+            activity: Default::default(),
             phase: tokio::sync::watch::Sender::new(Phase::Running),
         });
         if is_reused {
@@ -241,11 +260,13 @@ async fn serve(supervisor: Rc<Supervisor>, listener: UnixListener, launcher: Uni
         spawn_local(supervisor.clone().hear_guest()),
         spawn_local(supervisor.clone().watch_processes()),
         spawn_local(supervisor.clone().watch_disk()),
+        spawn_local(rest_when_idle(supervisor.clone())),
     ];
     let mut clients = JoinSet::new();
     let (this, launcher) =
         (supervisor.clone(), Channel::new(launcher, Inbox::default()).context("cannot listen to the launcher")?);
     launcher.send(&Reply::Done, &[]);
+    supervisor.activity.notify_one();
     clients.spawn_local(async move {
         this.converse(launcher).await;
         if tied {
@@ -278,6 +299,17 @@ async fn serve(supervisor: Rc<Supervisor>, listener: UnixListener, launcher: Uni
     supervisor.tidy_up(&*stopped?).context("cannot tidy up")?;
     // Before the exit, which waits for the kernel to take the watches and mounts apart.
     supervisor.trace.borrow().unlock().context("cannot unlock the trace")
+}
+
+async fn rest_when_idle(supervisor: Rc<Supervisor>) {
+    loop {
+        supervisor.activity.notified().await;
+        while tokio::time::timeout(IDLE_AFTER, supervisor.activity.notified()).await.is_ok() {}
+        if supervisor.jobs.borrow().is_empty() {
+            supervisor.order(&Order::Rest);
+            process::release_memory();
+        }
+    }
 }
 
 fn environment(launch: &Launch) -> Vec<Text> {

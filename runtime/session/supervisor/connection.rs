@@ -7,7 +7,6 @@ use super::state::{Phase, Supervisor};
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::Wanted;
 use crate::session::protocol::{JobInfo, Output, Reply, Request};
-use crate::sys::process;
 use crate::trace::{Caller, Ending, Outcome};
 
 impl Supervisor {
@@ -35,12 +34,9 @@ impl Supervisor {
                     break;
                 }
             }
+            self.activity.notify_one();
         }
         client.flush().await;
-        drop(client);
-        if self.is_running() && self.open.borrow().is_empty() {
-            process::release_free_memory();
-        }
     }
 
     async fn serve(self: &Rc<Self>, request: Request, client: &Channel) -> Result<Reply> {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Mutex, oneshot, watch};
+use tokio::sync::{Mutex, Notify, oneshot, watch};
 
 use super::channel::Channel;
 use super::disk::Disk;
@@ -47,6 +47,8 @@ pub struct Supervisor {
     pub clocks: Clocks,
     /// How often the session was seen at its process limit, where no cgroup counts that.
     pub crowded: Cell<u64>,
+    /// Told whenever a client has been served.
+    pub activity: Notify,
     pub phase: watch::Sender<Phase>,
 }
 
