@@ -4,6 +4,8 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
+use crate::text::Text;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -12,6 +14,9 @@ pub struct Error {
     pub message: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hint: Option<String>,
+    /// The paths that a merge stopped at.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conflicts: Vec<Text>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,7 +30,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub fn new(message: impl Display) -> Self {
-        Self { kind: ErrorKind::Failed, message: message.to_string(), hint: None }
+        Self { kind: ErrorKind::Failed, message: message.to_string(), hint: None, conflicts: Vec::new() }
     }
 
     pub fn declined(message: impl Display) -> Self {

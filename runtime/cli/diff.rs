@@ -47,8 +47,7 @@ pub fn diff(context: &Context, args: Args) -> Result<()> {
     let from = session.tree_at(args.step.map_or(args.from, |step| step.saturating_sub(1)))?;
     let header = session.header()?;
     let contents = session.contents(&header)?;
-    let Delivery { mut changes, mut ignored, withheld } =
-        Delivery::between(&contents, &header, from, to).context("cannot compare the steps")?;
+    let Delivery { mut changes, mut ignored, withheld } = session.delivery(&header, from, to)?;
     if args.ignored {
         changes.append(&mut ignored);
         changes.sort_by(|a, b| a.path.components().cmp(b.path.components()));

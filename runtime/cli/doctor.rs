@@ -85,7 +85,8 @@ fn probe(real: &Home) -> Result<Status> {
     std::fs::create_dir(&source)
         .and_then(|()| std::fs::write(&policy, PROBE_POLICY))
         .context("cannot write to the state folder")?;
-    let options = StartOptions { policy: policy.to_string_lossy().into(), tied: true, ..start::own_options(source) };
+    let options =
+        StartOptions { policy: policy.to_string_lossy().into(), tied: true, dir: Some(source), ..start::own_options() };
     let mut started = Home::open(&scratch.path().join("state"))?.start(&options)?;
     let mut call =
         |argv: &[&str]| started.client.call(CallRequest::exec(argv.iter().copied()), &[]).map(|(answer, _)| answer);

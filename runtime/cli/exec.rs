@@ -31,6 +31,9 @@ pub struct Command {
     /// Set a variable for this command. The trace records its value
     #[arg(long, value_name = "NAME=VALUE")]
     env: Vec<OsString>,
+    /// The program is an agent: each command that it launches becomes a call of its own
+    #[arg(long)]
+    agent: bool,
     /// The program and its arguments, passed unchanged
     #[arg(required = true, last = true, value_name = "COMMAND")]
     argv: Vec<OsString>,
@@ -43,6 +46,7 @@ impl Command {
             cwd: self.cwd.map(Text::from),
             env: self.env.into_iter().map(Text::from).collect(),
             timeout: self.timeout,
+            agent: self.agent,
             terminal: is_interactive.then(relay::own_terminal).flatten(),
             has_input: relay::has_input(context.json),
             ..call::request(context, CallRequest::exec(self.argv).action)

@@ -27,7 +27,7 @@ pub fn log(context: &Context, args: Args) -> Result<()> {
             describe_time(&view.time),
             describe_ending(step.ending),
             describe_duration(step.duration_ms),
-            describe_call(step.tool, &view.argv),
+            describe_call(&view),
         ));
         for denial in &step.denials {
             let what = if denial.kind == DenialKind::Limit {

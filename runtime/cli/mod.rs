@@ -1,17 +1,21 @@
 //! The command line: one short file for each command, over the session client.
 
+mod apply;
 mod budget;
 mod call;
 mod diff;
 mod doctor;
 mod exec;
 mod files;
+mod fork;
+mod gc;
 mod jobs;
 mod log;
 mod ls;
 mod output;
 mod relay;
 mod resume;
+mod rewind;
 mod rm;
 mod run;
 mod show;
@@ -75,6 +79,16 @@ enum Command {
     Show(show::Args),
     /// Print a session's changes as a patch
     Diff(diff::Args),
+    /// Make the workspace as it was after a step
+    Rollback(rewind::Args),
+    /// Take back one step, and keep the later ones
+    Undo(rewind::Args),
+    /// Start a new session from a step of another, and print its name
+    Fork(fork::Args),
+    /// Merge a session's changes into its source, or make them a git branch there
+    Apply(apply::Args),
+    /// Free the disk space that no session needs
+    Gc(gc::Args),
     /// Spend from a session's counters, such as tokens
     Charge(budget::Args),
     /// Add to a session's budget
@@ -115,7 +129,7 @@ fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
     let context = Context { home: Home::from_env()?, json };
     // A call recovers its own session if need be, and must not pay for looking at all the others.
     if !matches!(command, Command::Exec(_) | Command::Read(_) | Command::Write(_) | Command::Edit(_)) {
-        context.home.reclaim();
+        context.home.reclaim().iter().for_each(output::note);
     }
     match command {
         Command::Run(args) => return run::run(&context, args),
@@ -134,6 +148,11 @@ fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
         Command::Log(args) => log::log(&context, args),
         Command::Show(args) => show::show(&context, args),
         Command::Diff(args) => diff::diff(&context, args),
+        Command::Rollback(args) => rewind::rollback(&context, args),
+        Command::Undo(args) => rewind::undo(&context, args),
+        Command::Fork(args) => fork::fork(&context, args),
+        Command::Apply(args) => apply::apply(&context, args),
+        Command::Gc(args) => gc::gc(&context, args),
         Command::Charge(args) => budget::post(&context, args, false),
         Command::Extend(args) => budget::post(&context, args, true),
     }

@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use crate::error::Error;
 use crate::policy::{Denial, DenialKind, Span, Tool};
-use crate::text::{Text, command_line, escape};
-use crate::trace::{Ending, Outcome};
+use crate::text::{command_line, escape};
+use crate::trace::{Ending, Outcome, StepView};
 
 /// More refusals than this are left to `pinfold show`.
 const MOST_DENIALS: usize = 10;
@@ -153,10 +153,11 @@ pub fn describe_duration(millis: f64) -> String {
     }
 }
 
-pub fn describe_call(tool: Tool, argv: &[Text]) -> String {
-    match tool {
-        Tool::Exec => command_line(argv),
-        _ => format!("{} {}", tool.name(), command_line(argv)).trim_end().into(),
+pub fn describe_call(view: &StepView) -> String {
+    match (view.step.tool, &view.step.rewind) {
+        (Tool::Exec, _) => command_line(&view.argv),
+        (tool, Some(rewind)) => format!("{} {}", tool.name(), rewind.target),
+        (tool, None) => format!("{} {}", tool.name(), command_line(&view.argv)).trim_end().into(),
     }
 }
 

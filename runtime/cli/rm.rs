@@ -18,6 +18,7 @@ pub fn rm(context: &Context, args: Args) -> Result<()> {
     sessions.sort_by(|a, b| a.name().cmp(b.name()));
     sessions.dedup_by(|a, b| a.name() == b.name());
     sessions.iter().try_for_each(|session| session.remove(args.force))?;
+    context.home.prune_layers()?;
     if context.json {
         Out::new().json(&serde_json::json!({ "removed": sessions.iter().map(|session| session.name().as_str()).collect::<Vec<_>>() }));
     }

@@ -22,7 +22,7 @@ pub fn run(context: &Context, args: Args) -> Result<u8> {
     let status = made.report(context);
     let standing = standing?;
     if !context.json {
-        let (name, delivery) = (session.name(), session.delivery(&header, standing.tree)?);
+        let (name, delivery) = (session.name(), session.delivery(&header, header.tree, standing.tree)?);
         let changed = match (delivery.changes.len(), delivery.ignored.len()) {
             (0, 0) => "no changes".into(),
             (changes, 0) => count(changes, "change"),
@@ -31,7 +31,7 @@ pub fn run(context: &Context, args: Args) -> Result<u8> {
         let next = if delivery.changes.is_empty() {
             format!("pinfold show {name} {}", made.answer.step)
         } else {
-            format!("pinfold diff {name}")
+            format!("pinfold diff {name}, then pinfold apply {name}")
         };
         let (ending, time) = (describe_ending(made.answer.ending), describe_duration(made.answer.duration_ms));
         note(format_args!("{name}: {ending} after {time}, {changed}. Next: {next}"));

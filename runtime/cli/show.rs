@@ -78,7 +78,7 @@ fn show_step(context: &Context, session: &Session, view: &StepView) -> Result<()
     }
 
     out.field("step", format_args!("{} of {}", step.step, view.session));
-    out.field("call", describe_call(step.tool, &view.argv));
+    out.field("call", describe_call(view));
     view.cwd.iter().for_each(|cwd| out.field("in", cwd));
     view.env.iter().for_each(|variable| out.field("with", variable));
     view.caller.iter().for_each(|caller| {

@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::Context;
 use super::output::{Out, note};
 use crate::error::Result;
-use crate::session::{SessionName, StartOptions, Started};
+use crate::session::{Session, SessionName, StartOptions, Started};
 use crate::text::{count, some_of};
 use crate::trace::View;
 
@@ -22,9 +22,12 @@ pub struct Args {
     /// The session's name [default: made from the folder's]
     #[arg(long, value_name = "NAME")]
     name: Option<String>,
-    /// Where commands start. The source is the git repository that holds it, or the folder itself
-    #[arg(long, value_name = "FOLDER", default_value = ".")]
-    dir: PathBuf,
+    /// Where commands start. The source is the git repository that holds it, or the folder itself [default: .]
+    #[arg(long, value_name = "FOLDER")]
+    dir: Option<PathBuf>,
+    /// Begin with this session's workspace instead of the source
+    #[arg(long, value_name = "SESSION")]
+    from: Option<String>,
     /// A policy file, or a built-in policy: default, minimal or readonly
     #[arg(long, value_name = "NAME|FILE", default_value = "default")]
     policy: String,
@@ -58,17 +61,20 @@ impl ViewArg {
             "folder" => Some(View::Folder),
             _ => None,
         };
-        StartOptions { view, ..own_options(".") }
+        StartOptions { view, ..own_options() }
     }
 }
 
 /// Options for a session whose supervisor is a fork of this process.
-pub fn own_options(dir: impl Into<PathBuf>) -> StartOptions {
-    StartOptions { program: None, via: "cli".into(), ..StartOptions::new("", dir) }
+pub fn own_options() -> StartOptions {
+    StartOptions { program: None, via: "cli".into(), ..StartOptions::new("") }
 }
 
 pub fn start(context: &Context, args: Args) -> Result<()> {
-    let Started { session, .. } = args.start(context, false)?;
+    announce(context, &args.start(context, false)?.session)
+}
+
+pub fn announce(context: &Context, session: &Session) -> Result<()> {
     if context.json {
         Out::new().json(&session.status()?)
     } else {
@@ -91,7 +97,7 @@ impl Args {
                 let _ = write!(std::io::stderr(), "\rpinfold: copying the source: {done} of {total} files");
             }
         };
-        let started = context.home.start(&StartOptions {
+        let options = StartOptions {
             name: self.name.map(|name| name.parse::<SessionName>()).transpose()?,
             dir: self.dir,
             policy: self.policy,
@@ -100,7 +106,11 @@ impl Args {
             tied,
             progress: Box::new(progress),
             ..self.view.options()
-        });
+        };
+        let started = match &self.from {
+            Some(other) => context.home.session(other)?.start_from(&options),
+            None => context.home.start(&options),
+        };
         if drawn_at.load(Relaxed) > 0 {
             let _ = write!(std::io::stderr(), "\r\x1b[K");
         }

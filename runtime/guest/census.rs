@@ -8,33 +8,57 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::process::{Resource, Rlimit};
-
 use super::protocol::{Alive, Survey, Wanted};
 use crate::sys::{fs, process};
 use crate::text::Text;
 use crate::trace::CallId;
 
-/// Keeps the limit huge, for programs that look at it.
-const MARK_BASE: u64 = 1 << 62;
+/// The hard limit holds the job and the soft limit the call. These keep both huge, for programs that look.
+const JOB_BASE: u64 = 1 << 62;
+const CALL_BASE: u64 = 1 << 61;
 
-pub fn mark_self(call: CallId) -> io::Result<()> {
-    let mark = Some(MARK_BASE + call);
-    Ok(rustix::process::setrlimit(Resource::Locks, Rlimit { current: mark, maximum: mark })?)
+/// The call differs from the job for a command that an agent has launched.
+#[derive(Clone, Copy)]
+pub struct Member {
+    pub pid: i32,
+    pub job: CallId,
+    pub call: CallId,
 }
 
-/// Every process but the guest, with its call.
-pub fn members() -> impl Iterator<Item = (i32, CallId)> {
-    let names = fs::open_trusted_folder("/proc".as_ref()).and_then(fs::list).unwrap_or_default();
-    let pids = names.into_iter().filter_map(|name| name.lossy().parse().ok()).filter(|&pid| pid != 1);
-    pids.filter_map(|pid| Some((pid, process::lock_limit(pid).ok()?.0.checked_sub(MARK_BASE)?)))
+/// A `pid` of 0 is this process.
+pub fn mark(pid: i32, job: CallId, call: CallId) -> io::Result<()> {
+    process::set_lock_limit(pid, CALL_BASE + call, JOB_BASE + job)
+}
+
+pub fn member(pid: i32) -> Option<Member> {
+    let (soft, hard) = process::lock_limit(pid).ok()?;
+    Some(Member { pid, job: hard.checked_sub(JOB_BASE)?, call: soft.checked_sub(CALL_BASE)? })
+}
+
+/// Every process but the guest.
+pub fn members() -> impl Iterator<Item = Member> {
+    numbers_in("/proc").filter(|&pid| pid != 1).filter_map(member)
+}
+
+pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
+    numbers_in(&format!("/proc/{pid}/task"))
+}
+
+fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
+    let names = fs::open_trusted_folder(folder.as_ref()).and_then(fs::list).unwrap_or_default();
+    names.into_iter().filter_map(|name| name.lossy().parse().ok())
+}
+
+pub fn ticks_to_millis(ticks: u64) -> u64 {
+    ticks * 1000 / rustix::param::clock_ticks_per_second()
 }
 
 /// Some of `/proc/PID/stat`.
 pub struct Status {
     pub name: Text,
-    pub is_zombie: bool,
+    pub state: u8,
     pub ppid: i32,
+    pub group: i32,
     /// Its own time, and that of the children that it has waited for.
     pub cpu_ticks: u64,
     pub threads: u64,
@@ -52,7 +76,8 @@ impl Status {
         let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
         Some(Self {
             name: line[open + 1..close].into(),
-            is_zombie: *fields.first()? == "Z",
+            state: fields.first()?.as_bytes()[0],
+            group: number(2)? as i32,
             ppid: number(1)? as i32,
             cpu_ticks: (11..15).filter_map(number).sum(),
             threads: number(17)?,
@@ -65,7 +90,7 @@ pub fn survey(wanted: Wanted, workspace: &Path) -> Survey {
     let mut survey = Survey::default();
     let mut files = OpenFiles { workspace, seen: HashSet::new(), mapped: HashSet::new(), on_disk: 0, in_memory: 0 };
     let (mut ticks, mut folders) = (0, Vec::new());
-    for (pid, call) in members() {
+    for Member { pid, job, call } in members() {
         let Some(status) = Status::of(pid) else { continue };
         ticks += status.cpu_ticks;
         survey.threads += status.threads;
@@ -76,11 +101,10 @@ pub fn survey(wanted: Wanted, workspace: &Path) -> Survey {
         if wanted.mappings {
             files.add_mapped(&folder);
         }
-        survey.processes.push(Alive { call, pid, name: status.name, memory: 0 });
+        survey.processes.push(Alive { job, call, pid, name: status.name, memory: 0 });
         folders.push(folder);
     }
-    survey.cpu_ms =
-        process::cpu_of_ended_children().as_millis() as u64 + ticks * 1000 / rustix::param::clock_ticks_per_second();
+    survey.cpu_ms = process::cpu_of_ended_children().as_millis() as u64 + ticks_to_millis(ticks);
     survey.unlinked_bytes = files.on_disk;
     survey.mapped = files.mapped.into_iter().collect();
     if let Some(threshold) = wanted.memory_over {
@@ -109,15 +133,8 @@ pub fn survey(wanted: Wanted, workspace: &Path) -> Survey {
 
 /// Where in `/proc` to read a process's memory and files. Once its first thread has ended, that is another's.
 fn live_folder(pid: i32, status: &Status) -> Option<String> {
-    if !status.is_zombie {
-        return Some(format!("/proc/{pid}"));
-    }
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).ok()?;
-    threads
-        .flatten()
-        .map(|thread| thread.file_name())
-        .find(|tid| *tid != *pid.to_string())
-        .map(|tid| format!("/proc/{}", tid.display()))
+    let tid = if status.state == b'Z' { threads(pid).find(|&tid| tid != pid)? } else { pid };
+    Some(format!("/proc/{tid}"))
 }
 
 fn kilobytes(text: &str, key: &str) -> u64 {

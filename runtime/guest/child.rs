@@ -53,7 +53,7 @@ impl Child<'_> {
             .and_then(|()| rustix::stdio::dup2_stdout(stdout))
             .and_then(|()| rustix::stdio::dup2_stderr(stderr))
             .context("cannot connect the standard streams")?;
-        census::mark_self(self.spawn.call).context("cannot mark the call's processes")?;
+        census::mark(0, self.spawn.call, self.spawn.call).context("cannot mark the call's processes")?;
         rustix::process::setsid().context("cannot leave the guest's process group")?;
         if self.spawn.terminal.is_some() {
             rustix::process::ioctl_tiocsctty(stdin).context("cannot take the terminal")?;

@@ -13,7 +13,7 @@ use rustix::pty::OpenptFlags;
 
 use super::census;
 use super::child::Child;
-use super::protocol::{Setup, Spawn, Terminal};
+use super::protocol::{Agent, Setup, Spawn, Terminal};
 use crate::sys::bpf;
 use crate::sys::process::{self, CloneFlags};
 use crate::sys::seccomp::Listener;
@@ -29,6 +29,7 @@ pub struct Job {
     call: CallId,
     /// The first process, until it has been reaped.
     pub leader: Option<i32>,
+    pub agent: Option<Agent>,
     stage: Stage,
     terminal: Option<OwnedFd>,
     pub kill_at: Option<Instant>,
@@ -63,6 +64,7 @@ impl Job {
         let terminal = spawn.terminal.map(|_| far[0].try_clone()).transpose()?;
         let job = Self {
             call: spawn.call,
+            agent: spawn.agent,
             leader: Some(pid?.as_raw_pid()),
             stage: Stage::Starting(ours),
             terminal,
@@ -134,9 +136,9 @@ impl Job {
     }
 
     fn signal_all(&self, signal: i32) {
-        let marked = census::members().filter(|&(pid, call)| call == self.call && Some(pid) != self.leader);
+        let marked = census::members().filter(|member| member.job == self.call && Some(member.pid) != self.leader);
         // The leader is named too, since it may not have marked itself yet.
-        for pid in self.leader.into_iter().chain(marked.map(|(pid, _)| pid)) {
+        for pid in self.leader.into_iter().chain(marked.map(|member| member.pid)) {
             let _ = process::signal(pid, signal);
         }
     }

@@ -2,12 +2,14 @@
 //!
 //! It has one thread, and never waits on a command.
 
+mod agent;
 mod census;
 mod child;
 mod confine;
 mod file_calls;
 mod gate;
 mod job;
+mod pause;
 pub mod protocol;
 mod serve;
 mod syscalls;

@@ -22,6 +22,8 @@ pub struct Setup {
     pub commands: Commands,
     /// Execs that match these wait for the supervisor's word.
     pub counted: Vec<Rule>,
+    /// Execs by an agent that match these open a call.
+    pub agent_calls: Vec<Rule>,
     /// Set where no cgroup counts processes.
     pub process_limit: Option<u64>,
     /// Set where affinity is what limits the CPUs.
@@ -45,11 +47,33 @@ pub enum Order {
     },
     Answer {
         question: u64,
-        refusal: Option<Denial>,
+        ruling: Ruling,
     },
+    /// An agent's call has its step, so the agent may learn that it has ended.
+    Release(CallId),
+    /// Holds every process still until [`Order::Resume`].
+    Pause,
+    Resume,
     Survey(Wanted),
     /// The session may be idle for long, so memory that set-up needed should go back.
     Rest,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Ruling {
+    Allow,
+    Refuse(Denial),
+    /// The process begins this call.
+    Open(CallId),
+}
+
+/// Which of a program's execs are calls.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Agent {
+    /// Those that `[agent] calls` names.
+    ByRule,
+    /// All of them, as for an interactive shell.
+    Shell,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +83,7 @@ pub struct Spawn {
     pub cwd: Text,
     pub env: Vec<Text>,
     pub terminal: Option<Terminal>,
+    pub agent: Option<Agent>,
     pub largest_file: u64,
 }
 
@@ -133,6 +158,8 @@ pub enum Report {
     Finished {
         call: CallId,
     },
+    /// Whether every process is still.
+    Paused(bool),
     Survey(Survey),
 }
 
@@ -140,6 +167,8 @@ pub enum Report {
 pub enum Question {
     /// May this command, which these counted rules match, start?
     Count { rules: Vec<String>, subject: String },
+    /// May an agent begin a call with this command?
+    Open { pid: i32, argv: Vec<Text>, cwd: Text },
     /// May this many bytes be set aside on disk?
     Space(u64),
     /// These workspace folders are about to be renamed.
@@ -161,6 +190,7 @@ pub struct Survey {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Alive {
+    pub job: CallId,
     pub call: CallId,
     pub pid: i32,
     pub name: Text,

@@ -5,28 +5,33 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::FileType;
 
+use super::agent::{self, AgentCalls};
 use super::census;
 use super::gate::{Exec, Gate, Waiting};
 use super::job::Job;
-use super::protocol::{Order, Question, Report, Setup, Spawn};
+use super::pause::Pause;
+use super::protocol::{Agent, Order, Question, Report, Ruling, Setup, Spawn};
 use super::syscalls::{self, Held};
 use super::task::{PathAt, Task};
 use super::uplink::Uplink;
 use crate::error::Error;
-use crate::policy::{Decision, Denial};
+use crate::policy::{Decision, Denial, DenialKind};
 use crate::sys::process::{self, Event};
 use crate::sys::seccomp::Notification;
 use crate::sys::{bpf, fs};
 use crate::text::Text;
 use crate::trace::{CallId, Ending, Usage};
 use crate::wire::Inbox;
+
+/// How long processes are given to come to a stop.
+const PAUSING: Duration = Duration::from_secs(5);
 
 /// Serves the supervisor until it hangs up. `oom_score` is this process's `oom_score_adj`.
 pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::Result<()> {
@@ -46,6 +51,9 @@ pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::
         asked: HashMap::new(),
         last_question: 0,
         behind_siblings: Vec::new(),
+        behind_openings: Vec::new(),
+        agent_calls: AgentCalls::default(),
+        pause: None,
     };
     loop {
         let (calls, job_fds): (Vec<_>, Vec<_>) =
@@ -92,12 +100,27 @@ struct Guest<'a> {
     asked: HashMap<u64, Asked>,
     last_question: u64,
     behind_siblings: Vec<Box<Exec>>,
+    /// Later commands of a pipeline whose first is being admitted.
+    behind_openings: Vec<Box<Exec>>,
+    agent_calls: AgentCalls,
+    pause: Option<Pause>,
 }
 
 /// A syscall that waits for the supervisor's answer.
 enum Asked {
     Exec(Box<Exec>),
+    /// One that would begin an agent's call.
+    Opening(Box<Exec>),
     Other(CallId, Notification),
+}
+
+impl Asked {
+    fn held(&self) -> (CallId, Notification) {
+        match self {
+            Self::Exec(exec) | Self::Opening(exec) => (exec.job, exec.held),
+            Self::Other(job, held) => (*job, *held),
+        }
+    }
 }
 
 impl Guest<'_> {
@@ -105,8 +128,22 @@ impl Guest<'_> {
         match order {
             Order::Spawn(spawn) => self.spawn(&spawn),
             Order::Signal { call, signal } => self.jobs.get(&call).into_iter().for_each(|job| job.signal(signal)),
-            Order::End { call, gently } => self.jobs.get_mut(&call).into_iter().for_each(|job| job.end(gently)),
-            Order::Answer { question, refusal } => self.answer(question, refusal),
+            Order::End { call, gently } => match self.jobs.get_mut(&call) {
+                Some(job) => {
+                    job.end(gently);
+                    self.agent_calls.release_job(&mut self.gate.tracer, call);
+                }
+                None => AgentCalls::kill(call),
+            },
+            Order::Answer { question, ruling } => self.answer(question, ruling),
+            Order::Release(call) => self.agent_calls.release(&mut self.gate.tracer, call),
+            Order::Pause => {
+                let are_still = self.pause();
+                self.uplink.send(&Report::Paused(are_still));
+            }
+            Order::Resume => {
+                self.pause.take().into_iter().flat_map(Pause::end).for_each(|(tid, event)| self.observe(tid, event))
+            }
             Order::Rest => process::release_memory(),
             Order::Survey(wanted) => {
                 let workspace = fs::path_of(&self.workspace).unwrap_or_default();
@@ -132,12 +169,11 @@ impl Guest<'_> {
 
     fn reap(&mut self) {
         while let Some(waited) = process::wait(-1, libc::WNOHANG | libc::__WALL) {
-            self.gate.observe(waited.pid, waited.event);
-            let ending = match waited.event {
-                Event::Exited(status) => Ending::exited(status),
-                Event::Killed(signal) => Ending::signaled(signal),
-                Event::Stopped { .. } => continue,
-            };
+            if self.pause.as_mut().is_some_and(|pause| pause.keeps(waited.pid, waited.event)) {
+                continue;
+            }
+            self.observe(waited.pid, waited.event);
+            let Some(ending) = agent::ending(waited.event) else { continue };
             let Some((&call, job)) = self.jobs.iter_mut().find(|(_, job)| job.leader == Some(waited.pid)) else {
                 continue;
             };
@@ -155,6 +191,36 @@ impl Guest<'_> {
         }
     }
 
+    fn observe(&mut self, pid: i32, event: Event) {
+        let may_hold = |job| self.jobs.get(&job).is_some_and(|job| job.kill_at.is_none());
+        if let Some(ended) = self.agent_calls.observe(pid, event, may_hold) {
+            self.uplink.send(&ended);
+        }
+        if event.has_ended() || !self.agent_calls.is_held(pid) {
+            self.gate.observe(pid, event);
+        }
+    }
+
+    fn pause(&mut self) -> bool {
+        let began = Instant::now();
+        while began.elapsed() < PAUSING {
+            self.reap();
+            // Execs that are under way finish first, since seizing would wait for them.
+            if self.pause.is_some() || !self.gate.is_busy() {
+                let asked = self.asked.values().map(|asked| asked.held().1.tid);
+                let waiting: Vec<_> = asked
+                    .chain(self.behind_siblings.iter().chain(&self.behind_openings).map(|exec| exec.held.tid))
+                    .collect();
+                let is_held = |tid| waiting.contains(&tid) || self.agent_calls.is_held(tid);
+                if self.pause.get_or_insert_default().tighten(&mut self.gate.tracer, is_held) {
+                    return true;
+                }
+            }
+            std::thread::sleep(Duration::from_micros(100).max(began.elapsed() / 8));
+        }
+        false
+    }
+
     fn attend(&mut self, call: CallId, events: PollFlags) {
         let Some(job) = self.jobs.get_mut(&call) else { return };
         if job.advance(events) {
@@ -169,6 +235,7 @@ impl Guest<'_> {
 
     fn forget(&mut self, call: CallId) {
         self.jobs.remove(&call);
+        self.asked.retain(|_, asked| asked.held().0 != call);
         self.gate.forget(call);
     }
 
@@ -177,8 +244,7 @@ impl Guest<'_> {
         let mut task = Task::new(held.tid);
         let question = match syscalls::held(held.syscall) {
             Some(&Held::Exec { at }) => {
-                let waiting = self.gate.hold(call, listener, held, at);
-                return self.park(waiting);
+                return self.gate.look(call, listener, held, at).into_iter().for_each(|exec| self.assign(exec));
             }
             Some(&Held::Link { at }) => {
                 let follows = at && held.args[4] as i32 & (libc::AT_SYMLINK_FOLLOW | libc::AT_EMPTY_PATH) != 0;
@@ -220,28 +286,73 @@ impl Guest<'_> {
         self.uplink.send(&Report::Ask { question: self.last_question, call, about });
     }
 
-    fn answer(&mut self, question: u64, refusal: Option<Denial>) {
-        match (self.asked.remove(&question), refusal) {
-            (Some(Asked::Exec(exec)), None) => self.release(exec),
-            (Some(Asked::Exec(exec)), Some(denial)) => {
-                if let Some(listener) = self.jobs.get(&exec.call).and_then(Job::listener) {
-                    self.gate.refuse(listener, *exec, Decision::Deny, denial);
+    /// Works out which call an exec belongs to, which in an agent may be a new one.
+    fn assign(&mut self, mut exec: Box<Exec>) {
+        let Some(agent) = self.jobs.get(&exec.job).and_then(|job| job.agent) else { return self.judge(exec) };
+        let pid = exec.held.tid;
+        exec.call = census::member(pid).map_or(exec.job, |member| member.call);
+        if exec.call != exec.job || !self.gate.opens_call(&exec, agent) {
+            return self.judge(exec);
+        }
+        let is_same_pipeline = |asked: &Asked| matches!(asked, Asked::Opening(other) if other.group().is_some() && other.group() == exec.group());
+        if agent == Agent::Shell && self.asked.values().any(is_same_pipeline) {
+            return self.behind_openings.push(exec);
+        }
+        let cwd = std::fs::read_link(format!("/proc/{pid}/cwd")).unwrap_or_default().into();
+        self.ask(exec.job, Question::Open { pid, argv: exec.argv.clone(), cwd }, Asked::Opening(exec));
+    }
+
+    fn begin_call(&mut self, mut exec: Box<Exec>, call: CallId) {
+        let pipeline =
+            exec.group().filter(|_| self.jobs.get(&exec.job).is_some_and(|job| job.agent == Some(Agent::Shell)));
+        if self.agent_calls.begin(&mut self.gate.tracer, exec.job, call, exec.held.tid, pipeline) {
+            exec.call = call;
+            return self.judge(exec);
+        }
+        self.refuse(exec, Denial::new(DenialKind::Command, "", "the process could not be followed to its end"));
+        self.uplink.send(&agent::ended(call, Ending::exited(126), Usage::default()));
+    }
+
+    fn answer(&mut self, question: u64, ruling: Ruling) {
+        match (self.asked.remove(&question), ruling) {
+            (Some(Asked::Exec(exec) | Asked::Opening(exec)), Ruling::Refuse(denial)) => self.refuse(exec, denial),
+            (Some(Asked::Opening(exec)), Ruling::Open(call)) => self.begin_call(exec, call),
+            (Some(Asked::Opening(exec)), Ruling::Allow) => self.judge(exec),
+            (Some(Asked::Exec(exec)), _) => self.release(exec),
+            (Some(Asked::Other(call, held)), ruling) => {
+                if let Some(listener) = self.jobs.get(&call).and_then(Job::listener) {
+                    let _ = if matches!(ruling, Ruling::Allow) {
+                        listener.proceed(&held)
+                    } else {
+                        listener.fail(&held, libc::ENOSPC)
+                    };
                 }
             }
-            (Some(Asked::Other(call, held)), refusal) => {
-                if let Some(listener) = self.jobs.get(&call).and_then(Job::listener) {
-                    let _ =
-                        if refusal.is_some() { listener.fail(&held, libc::ENOSPC) } else { listener.proceed(&held) };
-                }
+            // The agent has gone meanwhile.
+            (None, Ruling::Open(call)) => {
+                self.uplink.send(&agent::ended(call, Ending::signaled(libc::SIGKILL), Usage::default()))
             }
             (None, _) => {}
         }
+        std::mem::take(&mut self.behind_openings).into_iter().for_each(|exec| self.assign(exec));
+    }
+
+    fn judge(&mut self, exec: Box<Exec>) {
+        let waiting =
+            self.jobs.get(&exec.job).and_then(Job::listener).and_then(|listener| self.gate.judge(listener, exec));
+        self.park(waiting);
     }
 
     fn release(&mut self, exec: Box<Exec>) {
         let waiting =
-            self.jobs.get(&exec.call).and_then(Job::listener).and_then(|listener| self.gate.release(listener, exec));
+            self.jobs.get(&exec.job).and_then(Job::listener).and_then(|listener| self.gate.release(listener, exec));
         self.park(waiting);
+    }
+
+    fn refuse(&mut self, exec: Box<Exec>, denial: Denial) {
+        if let Some(listener) = self.jobs.get(&exec.job).and_then(Job::listener) {
+            self.gate.refuse(listener, *exec, Decision::Deny, denial);
+        }
     }
 
     fn park(&mut self, waiting: Option<Waiting>) {

@@ -60,6 +60,14 @@ pub fn held(syscall: c_long) -> Option<&'static Held> {
     HELD.iter().find(|(number, _)| *number == syscall).map(|(_, held)| held)
 }
 
+pub fn is_fork(syscall: c_long) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if syscall == libc::SYS_vfork {
+        return true;
+    }
+    syscall == libc::SYS_clone
+}
+
 pub fn program(setup: &Setup) -> Program {
     const GUEST: u32 = 1;
     let mut rules = Vec::new();

@@ -181,7 +181,7 @@ impl Ledger {
         self.budget.0.iter().find_map(|(account, &most)| {
             let spent = match account {
                 Account::Command(_) => return None,
-                Account::Tool(other) if *other != tool => return None,
+                Account::Tool(other) if *other != if tool == Tool::Agent { Tool::Exec } else { tool } => return None,
                 Account::Repeats => self.failed_attempts.get(attempt).copied().unwrap_or(0),
                 _ => self.spent.of(account),
             };

@@ -57,7 +57,7 @@ pub enum Verdict<'a> {
 }
 
 impl Program {
-    /// Whether running it spends from the budget that `rule` counts.
+    /// Whether a rule that counts commands, or opens calls, takes it in.
     pub fn is_counted_by(&self, rule: &Rule) -> bool {
         self.might_match(rule, Reading::Possible)
     }

@@ -22,6 +22,13 @@ pub struct PolicyFile {
     pub workspace: WorkspaceTable,
     pub filesystem: FilesystemTable,
     pub env: EnvTable,
+    pub agent: AgentTable,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AgentTable {
+    pub calls: Vec<Spanned<WrittenRule>>,
 }
 
 #[derive(Default, Deserialize)]

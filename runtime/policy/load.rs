@@ -40,15 +40,8 @@ impl Policy {
     }
 
     fn add_commands(&mut self, table: CommandsTable, document: &Document) -> Result<()> {
-        let read = |written: Vec<Spanned<WrittenRule>>| -> Result<Vec<Rule>> {
-            let rule = |entry: &Spanned<WrittenRule>| {
-                let WrittenRule(table) = entry.get_ref();
-                Rule::new(&table.rule, document.place(entry), table.reason.clone())
-                    .map_err(|why| document.error(entry, why))
-            };
-            written.iter().map(rule).collect()
-        };
-        let (allow, ask, deny) = (read(table.allow)?, read(table.ask)?, read(table.deny)?);
+        let (allow, ask, deny) =
+            (rules(table.allow, document)?, rules(table.ask, document)?, rules(table.deny, document)?);
         self.withdraw(&allow);
         self.withdraw(&ask);
         let commands = &mut self.commands;
@@ -188,6 +181,7 @@ fn load(reference: &str, folder: &Path, chain: &mut Vec<PathBuf>) -> Result<Poli
     policy.add_workspace(file.workspace, &document)?;
     policy.add_filesystem(file.filesystem, &document)?;
     policy.add_env(file.env, &document)?;
+    policy.agent.calls.extend(rules(file.agent.calls, &document)?);
     Ok(Policy { name, ..policy })
 }
 
@@ -206,6 +200,14 @@ fn read(path: &Path, chain: &mut Vec<PathBuf>) -> Result<String> {
         return Err(Error::new(format!("{}: it is larger than {LARGEST_FILE}", step())));
     }
     Ok(text)
+}
+
+fn rules(written: Vec<Spanned<WrittenRule>>, document: &Document) -> Result<Vec<Rule>> {
+    let rule = |entry: &Spanned<WrittenRule>| {
+        let WrittenRule(table) = entry.get_ref();
+        Rule::new(&table.rule, document.place(entry), table.reason.clone()).map_err(|why| document.error(entry, why))
+    };
+    written.iter().map(rule).collect()
 }
 
 fn pattern(written: &str) -> Result<String, String> {

@@ -31,6 +31,13 @@ pub struct Policy {
     pub workspace: WorkspaceRules,
     pub filesystem: Filesystem,
     pub env: Env,
+    pub agent: AgentRules,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct AgentRules {
+    /// An exec by an agent that matches one of these opens a call.
+    pub calls: Vec<Rule>,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -76,7 +83,11 @@ pub enum Tool {
     Read,
     Write,
     Edit,
+    /// A program whose commands were calls.
+    Agent,
     Background,
+    Rollback,
+    Undo,
 }
 
 impl Tool {
@@ -88,7 +99,10 @@ impl Tool {
             Self::Read => "read",
             Self::Write => "write",
             Self::Edit => "edit",
+            Self::Agent => "agent",
             Self::Background => "background",
+            Self::Rollback => "rollback",
+            Self::Undo => "undo",
         }
     }
 }

@@ -12,6 +12,7 @@ pub struct Programs {
     pub multi_call: Vec<String>,
     pub toolboxes: Vec<String>,
     interpreters: Vec<String>,
+    pub shells: Vec<String>,
     pub version_folders: Vec<String>,
     program: BTreeMap<String, Syntax>,
     pub(super) helpers: Vec<Helpers>,

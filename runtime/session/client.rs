@@ -5,8 +5,9 @@ use std::os::unix::net::UnixStream;
 
 use super::SessionName;
 use super::protocol::{Answer, CallRequest, Input, JobInfo, Live, Output, Postings, Reply, Request};
+use super::rewind::{Rewind, Rewound};
 use crate::error::{Context, Error, Result};
-use crate::trace::{CallId, Standing};
+use crate::trace::{Apply, CallId, Standing};
 use crate::wire::{self, Inbox};
 
 /// Makes one call at a time. For calls that overlap, connect again.
@@ -42,8 +43,20 @@ impl Client {
 
     /// Makes a whole call. Returns its answer, and what was kept of its standard output and error.
     pub fn call(&mut self, request: CallRequest, input: &[u8]) -> Result<(Answer, [Vec<u8>; 2])> {
+        let mut output = [Vec::new(), Vec::new()];
+        let answer = self.call_with(request, input, |stream, bytes| output[stream as usize].extend(bytes))?;
+        Ok((answer, output))
+    }
+
+    /// [`Self::call`], with output handed over as it arrives.
+    pub fn call_with(
+        &mut self,
+        request: CallRequest,
+        input: &[u8],
+        mut output: impl FnMut(Output, Vec<u8>),
+    ) -> Result<Answer> {
         let mut call = self.begin(CallRequest { has_input: !input.is_empty(), ..request })?;
-        let (mut chunks, mut output) = (input.chunks(wire::CHUNK), [Vec::new(), Vec::new()]);
+        let mut chunks = input.chunks(wire::CHUNK);
         let mut feed = |call: &Call| match chunks.next() {
             Some(chunk) => call.send(Input::Data { secret: false }, chunk),
             None => call.send(Input::End, &[]),
@@ -53,9 +66,9 @@ impl Client {
         }
         loop {
             match call.wait()? {
-                Event::Output(stream, bytes) => output[stream as usize].extend(bytes),
+                Event::Output(stream, bytes) => output(stream, bytes),
                 Event::InputTaken => feed(&call),
-                Event::Ended(answer) => return Ok((*answer, output)),
+                Event::Ended(answer) => return Ok(*answer),
             }
         }
     }
@@ -94,6 +107,17 @@ impl Client {
 
     pub(super) fn post(&mut self, postings: Postings) -> Result<Standing> {
         Ok(self.ask_standing(&Request::Post(postings))?.standing)
+    }
+
+    pub(super) fn rewind(&mut self, rewind: Rewind, via: &str) -> Result<Rewound> {
+        match self.ask(&Request::Rewind { rewind, via: via.into() })? {
+            Reply::Rewound(rewound) => Ok(rewound),
+            _ => Err(self.out_of_turn()),
+        }
+    }
+
+    pub(super) fn record_apply(&mut self, apply: Apply) -> Result<()> {
+        self.ask(&Request::RecordApply(apply)).map(drop)
     }
 
     fn ask_standing(&mut self, request: &Request) -> Result<Live> {

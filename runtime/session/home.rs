@@ -13,7 +13,7 @@ use crate::text::{Text, nearest};
 
 /// The layout of the folder and the encoding of its store. Traces have a version of their own.
 const FORMAT: &str = "1";
-const PARTS: [&str; 6] = ["sessions", "running", "stage", "store/objects", "store/layers", "store/sources"];
+const PARTS: [&str; 7] = ["applying", "sessions", "running", "stage", "store/objects", "store/layers", "store/sources"];
 
 #[derive(Clone)]
 pub struct Home {
@@ -101,6 +101,10 @@ impl Home {
         Arc::new(Store::at(self.root.join("store")))
     }
 
+    pub(super) fn journals(&self) -> PathBuf {
+        self.root.join("applying")
+    }
+
     pub(super) fn set_last(&self, name: &SessionName) -> io::Result<()> {
         let draft = self.session_named(name.clone()).folder().join("last");
         crate::sys::fs::remove_path(&draft)?;
@@ -138,7 +142,7 @@ impl Session {
         self.home.root.join("sessions").join(self.name.as_str())
     }
 
-    /// There from before a start until a stop is complete. It lists the cgroups to reclaim after a crash.
+    /// There from before a start until a stop is complete. It holds the boot, and the cgroups to reclaim after a crash.
     pub(super) fn marker(&self) -> PathBuf {
         self.home.root.join("running").join(self.name.as_str())
     }

@@ -6,7 +6,6 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
-use std::time::SystemTime;
 
 use super::protocol::Launch;
 use super::stored::Access;
@@ -18,7 +17,7 @@ use crate::sys::fs;
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, CloneFlags};
 use crate::text::Text;
-use crate::trace::{self, Caller, Header, View};
+use crate::trace::{self, Caller, Header, View, Writer};
 use crate::wire;
 use crate::workspace::{self, Source, git};
 
@@ -30,7 +29,8 @@ pub struct StartOptions {
     /// That needs a process with one thread and no secrets in its memory.
     pub program: Option<PathBuf>,
     pub name: Option<SessionName>,
-    pub dir: PathBuf,
+    /// Where commands start. `None` is the current folder, or for a session begun from another, that one's.
+    pub dir: Option<PathBuf>,
     /// A built-in name or a file.
     pub policy: String,
     /// Rules to allow on top of the policy.
@@ -47,11 +47,11 @@ pub struct StartOptions {
 }
 
 impl StartOptions {
-    pub fn new(program: impl Into<PathBuf>, dir: impl Into<PathBuf>) -> Self {
+    pub fn new(program: impl Into<PathBuf>) -> Self {
         Self {
             program: Some(program.into()),
             name: None,
-            dir: dir.into(),
+            dir: None,
             policy: "default".into(),
             allow: Vec::new(),
             labels: BTreeMap::new(),
@@ -61,6 +61,12 @@ impl StartOptions {
             progress: Box::new(|_, _| {}),
         }
     }
+
+    pub(super) fn load_policy(&self) -> Result<Policy> {
+        let mut policy = Policy::load(&self.policy)?;
+        self.allow.iter().try_for_each(|rule| policy.allow(rule, "--allow"))?;
+        Ok(policy)
+    }
 }
 
 pub struct Started {
@@ -69,17 +75,23 @@ pub struct Started {
     pub client: Client,
 }
 
+impl Started {
+    pub(super) fn made_last(self) -> Result<Self> {
+        self.session.home.set_last(&self.session.name).context("cannot note the last session").map(|()| self)
+    }
+}
+
 impl Home {
     pub fn start(&self, options: &StartOptions) -> Result<Started> {
         // First, while this process has no threads.
         let supervisor = Supervisor::spawn(options.program.as_deref())?;
-        let mut policy = Policy::load(&options.policy)?;
-        options.allow.iter().try_for_each(|rule| policy.allow(rule, "--allow"))?;
+        let policy = options.load_policy()?;
         let (user, home) = (User::current()?, users_home()?);
-        let source = Source::around(&options.dir, &home)?;
-        let claim = self.claim(options.name.clone(), &source.root)?;
+        let source = Source::around(options.dir.as_deref().unwrap_or(".".as_ref()), &home)?;
+        let claim = self.claim(options.name.clone(), &source.root.file_name().unwrap_or_default().to_string_lossy())?;
 
         let store = self.store();
+        let _pin = store.pin().context("cannot lock the store")?;
         let (base, left_out) =
             workspace::import(&store, &source.root, &home, &policy.workspace, user.owner(), &options.progress)?;
         let cwd = Text::from(source.cwd.strip_prefix(&source.root).unwrap_or(&source.cwd));
@@ -95,7 +107,7 @@ impl Home {
             version: trace::VERSION,
             pinfold: env!("CARGO_PKG_VERSION").into(),
             session: claim.session.name.to_string(),
-            created: humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
+            created: trace::now(),
             user: user.login.clone(),
             host: sandbox::host::name(),
             commit: git::Repository::at(&source.root).and_then(|repository| repository.commit()),
@@ -107,16 +119,15 @@ impl Home {
             tree: base.tree,
             base,
             left_out,
+            from: None,
         };
-        claim.launch(supervisor, header, user, options)
+        claim.launch(supervisor, header, user, options)?.made_last()
     }
 
-    /// Takes a name, or makes one up from `source`.
-    fn claim(&self, name: Option<SessionName>, source: &Path) -> Result<Claim> {
+    /// Takes a name, or makes one up from `stem`.
+    pub(super) fn claim(&self, name: Option<SessionName>, stem: &str) -> Result<Claim> {
         loop {
-            let made_up = || {
-                Ok(SessionName::after(&source.file_name().unwrap_or_default().to_string_lossy(), &fs::random_hex(2)?))
-            };
+            let made_up = || Ok(SessionName::after(stem, &fs::random_hex(2)?));
             let session = self.session_named(
                 name.clone().map_or_else(made_up, Ok::<_, std::io::Error>).context("cannot make up a name")?,
             );
@@ -124,7 +135,7 @@ impl Home {
             std::fs::create_dir_all(session.folder()).with_context(step)?;
             if let Some(lock) = Lock::try_take(&session.trace_path()).with_context(step)?.filter(|_| !session.exists())
             {
-                std::fs::File::create(session.marker()).with_context(step)?;
+                session.mark_running().with_context(step)?;
                 return Ok(Claim { session, lock: Some(lock) });
             }
             if let Some(name) = name {
@@ -143,7 +154,7 @@ impl Session {
             Access::Running(client) => return Ok(client),
             Access::Stopped(lock) => lock,
         };
-        std::fs::File::create(self.marker()).context("cannot mark the session as running")?;
+        self.mark_running().context("cannot mark the session as running")?;
         let launch = self.launch(self.header()?, User::current()?, options);
         Supervisor::spawn(options.program.as_deref())?.launch(self, &launch, &lock)
     }
@@ -179,18 +190,36 @@ fn users_home() -> Result<PathBuf> {
 }
 
 /// A new session's folder, which is removed again unless the session starts.
-struct Claim {
+pub(super) struct Claim {
     session: Session,
     lock: Option<Lock>,
 }
 
 impl Claim {
-    fn launch(mut self, supervisor: Supervisor, header: Header, user: User, options: &StartOptions) -> Result<Started> {
+    pub fn name(&self) -> &SessionName {
+        &self.session.name
+    }
+
+    /// For a trace that does not start empty.
+    pub fn writer(&self) -> Result<Writer> {
+        Writer::open(&self.session.trace_path(), Lock(self.lock().0.try_clone().context("cannot open the trace")?))
+    }
+
+    pub fn launch(
+        mut self,
+        supervisor: Supervisor,
+        header: Header,
+        user: User,
+        options: &StartOptions,
+    ) -> Result<Started> {
         let launch = self.session.launch(header, user, options);
-        let client = supervisor.launch(&self.session, &launch, self.lock.as_ref().expect("a claim holds its lock"))?;
+        let client = supervisor.launch(&self.session, &launch, self.lock())?;
         self.lock = None;
-        self.session.home.set_last(&self.session.name).context("cannot note the last session")?;
         Ok(Started { session: self.session.clone(), header: launch.header, client })
+    }
+
+    fn lock(&self) -> &Lock {
+        self.lock.as_ref().expect("a claim holds its lock until it is launched")
     }
 }
 
@@ -203,10 +232,10 @@ impl Drop for Claim {
 }
 
 /// A supervisor that is waiting to be told what to run. It ends if it never is.
-struct Supervisor(UnixStream);
+pub(super) struct Supervisor(UnixStream);
 
 impl Supervisor {
-    fn spawn(program: Option<&Path>) -> Result<Self> {
+    pub(super) fn spawn(program: Option<&Path>) -> Result<Self> {
         let (socket, far) = UnixStream::pair().context("cannot make a socket for the supervisor")?;
         let pid = match program {
             None => {

@@ -3,21 +3,29 @@
 //! There is no daemon. Each running session has one supervisor process, which a [`Client`] reaches
 //! through a socket in the session's folder.
 
+mod apply;
+mod branch;
 mod client;
+mod collect;
+mod fork;
 mod home;
 mod launch;
 mod name;
 mod protocol;
 mod recover;
+mod rewind;
 mod status;
 mod stored;
 mod supervisor;
 
+pub use apply::{Applied, ApplyOptions};
 pub use client::{Call, Client, Event};
+pub use collect::Collected;
 pub use home::Home;
 pub use launch::{SUPERVISE, StartOptions, Started};
 pub use name::SessionName;
 pub use protocol::{Answer, CallRequest, Dropped, Input, JobInfo, Output};
+pub use rewind::Rewound;
 pub use status::{State, Status};
 pub use stored::Session;
 pub use supervisor::supervise;

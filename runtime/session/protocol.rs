@@ -2,12 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::rewind::{Rewind, Rewound};
 use crate::error::{Error, Result};
-use crate::guest::protocol::{Action, Alive, Terminal};
-use crate::policy::{Account, Amounts, Denial, Span, Tool};
+use crate::guest::protocol::{Action, Agent, Alive, Terminal};
+use crate::policy::{Account, Amounts, Denial, Programs, Span, Tool};
 use crate::sandbox::{HomeSeed, User};
 use crate::text::Text;
-use crate::trace::{CallId, Caller, Ending, FileChange, Header, Standing, View};
+use crate::trace::{Apply, CallId, Caller, Ending, FileChange, Header, Standing, View};
 
 /// The first message to a new supervisor. It comes with the locked trace.
 #[derive(Serialize, Deserialize)]
@@ -37,6 +38,11 @@ pub enum Request {
     JobOutput(CallId),
     KillJob(CallId),
     Post(Postings),
+    Rewind {
+        rewind: Rewind,
+        via: String,
+    },
+    RecordApply(Apply),
     /// With `durably`, the answer waits until everything is on disk.
     Stop {
         durably: bool,
@@ -61,6 +67,8 @@ pub struct CallRequest {
     pub timeout: Option<Span>,
     /// Answer once the command has started.
     pub background: bool,
+    /// Make each command that it launches a call of its own. An interactive shell needs no asking.
+    pub agent: bool,
     pub terminal: Option<Terminal>,
     /// Send all output as it comes, rather than what the trace keeps at the end.
     pub stream: bool,
@@ -79,6 +87,7 @@ impl CallRequest {
             env: Vec::new(),
             timeout: None,
             background: false,
+            agent: false,
             terminal: None,
             stream: false,
             has_input: false,
@@ -111,10 +120,23 @@ impl CallRequest {
         }
     }
 
+    pub(super) fn agent(&self) -> Option<Agent> {
+        let Action::Exec(argv) = &self.action else { return None };
+        let (program, options) = argv.split_first()?;
+        let is_shell = Programs::known().shells.iter().any(|shell| shell.as_bytes() == program.file_name());
+        let has_nothing_to_run = options.iter().all(|option| option.starts_with(b"-"));
+        let is_interactive = self.terminal.is_some() || options.contains(&"-i".into());
+        if is_shell && has_nothing_to_run && (is_interactive || self.agent) {
+            Some(Agent::Shell)
+        } else {
+            self.agent.then_some(Agent::ByRule)
+        }
+    }
+
     /// The tool and the arguments, as the trace has them.
     pub(super) fn describe(&self) -> (Tool, Vec<Text>) {
         match &self.action {
-            Action::Exec(argv) => (Tool::Exec, argv.clone()),
+            Action::Exec(argv) => (if self.agent().is_some() { Tool::Agent } else { Tool::Exec }, argv.clone()),
             Action::Read(path) => (Tool::Read, vec![path.clone()]),
             Action::Write(path) => (Tool::Write, vec![path.clone()]),
             Action::Edit { path, old, new, all } => {
@@ -151,6 +173,7 @@ pub enum Reply {
     Answer(Box<Answer>),
     Standing(Box<Live>),
     Jobs(Vec<JobInfo>),
+    Rewound(Rewound),
     Done,
     Failed(Error),
 }

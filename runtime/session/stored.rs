@@ -70,27 +70,38 @@ impl Session {
 
     pub fn step(&self, number: u64) -> Result<StepView> {
         let found = self.steps()?.find(|step| step.as_ref().map_or(true, |view| view.step.step == number));
-        found.unwrap_or_else(|| {
-            Err(Error::new(format!("{} has no step {number}; its last is {}", self.name, self.standing()?.step)))
-        })
+        found.unwrap_or_else(|| Err(self.no_such_step(number)))
     }
 
     /// The workspace as it was after a step.
     pub fn tree_at(&self, number: u64) -> Result<TreeId> {
-        if number == 0 { Ok(self.header()?.tree) } else { Ok(self.step(number)?.step.tree) }
+        if number == 0 {
+            return Ok(self.header()?.tree);
+        }
+        let find = || trace::find_step(&self.trace_path(), number).context("cannot read the trace");
+        match find()? {
+            Some(step) => Ok(step.tree),
+            None => Err(self.no_such_step(number)),
+        }
+    }
+
+    fn no_such_step(&self, number: u64) -> Error {
+        self.look(false).map_or_else(
+            |error| error,
+            |(standing, _)| Error::new(format!("{} has no step {number}; its last is {}", self.name, standing.step)),
+        )
     }
 
     pub fn contents(&self, header: &Header) -> Result<Contents> {
         Contents::new(self.home.store(), &header.base).context("cannot open the session's base")
     }
 
-    /// What the session would deliver if its workspace were `tree`.
-    pub fn delivery(&self, header: &Header, tree: TreeId) -> Result<Delivery> {
-        if tree == header.tree {
+    /// What the session delivers between two of its trees.
+    pub fn delivery(&self, header: &Header, from: TreeId, to: TreeId) -> Result<Delivery> {
+        if from == to {
             return Ok(Delivery::default());
         }
-        Delivery::between(&self.contents(header)?, header, header.tree, tree)
-            .context("cannot compare the session's trees")
+        Delivery::between(&self.contents(header)?, header, from, to).context("cannot compare the session's trees")
     }
 
     /// What was kept of a stream, with a line where bytes were dropped.
@@ -137,8 +148,7 @@ impl Session {
             Access::Running(mut client) => client.post(postings),
             Access::Stopped(lock) => {
                 let mut trace = Writer::open(&self.trace_path(), lock)?;
-                postings.records(super::launch::caller(via)).try_for_each(|record| trace.append(&record))?;
-                trace.sync().context("cannot sync the trace")?;
+                trace.amend(postings.records(super::launch::caller(via)))?;
                 Ok(trace.progress().standing.clone())
             }
         }
@@ -161,16 +171,22 @@ impl Session {
         self.erase().with_context(|| format!("cannot remove {}", self.name))
     }
 
-    fn check_nothing_unapplied(&self) -> Result<()> {
+    /// Says no unless all that the session delivers is in the source, or in a branch.
+    pub fn check_nothing_unapplied(&self) -> Result<()> {
         let (name, standing) = (&self.name, self.standing()?);
         if standing.unsaved {
             return Err(Error::declined(format!("{name} was cut short, and may have changes that no step holds"))
                 .hint(format!("`pinfold resume {name}` recovers them; `pinfold rm --force {name}` discards them")));
         }
-        match self.delivery(&self.header()?, standing.tree)?.changes.len() {
+        let header = self.header()?;
+        let since = |tree| self.delivery(&header, tree, standing.tree).map(|delivery| delivery.changes.len());
+        if standing.branch.as_ref().is_some_and(|&(_, tree)| since(tree).is_ok_and(|changes| changes == 0)) {
+            return Ok(());
+        }
+        match since(standing.applied)? {
             0 => Ok(()),
             changes => Err(Error::declined(format!("{name} has {}", count(changes, "unapplied change")))
-                .hint(format!("`pinfold diff {name}` shows them; `pinfold rm --force {name}` discards them"))),
+                .hint(format!("`pinfold apply {name}` brings them home; `pinfold rm --force {name}` discards them"))),
         }
     }
 

@@ -1,14 +1,18 @@
-//! Content-addressed blobs and trees, and the differences between trees.
+//! Content-addressed blobs and trees, and their differences and merges.
 
 mod base;
 mod changes;
 mod id;
+mod lines;
+pub mod merge;
 mod objects;
 pub mod patch;
+mod reach;
 mod tree;
 
 pub use base::{Base, Contents};
 pub use changes::{Change, ChangeKind};
 pub use id::Id;
 pub use objects::{Store, copy_and_hash, hash_file};
+pub use reach::{Pin, Reached};
 pub use tree::{Entry, Kind, Time, Tree, TreeId};

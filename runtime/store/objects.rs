@@ -82,7 +82,11 @@ impl Store {
     pub fn read(&self, id: Id) -> io::Result<Vec<u8>> {
         let described = |error: io::Error| io::Error::new(error.kind(), format!("stored object {id:.16}: {error}"));
         let bytes = std::fs::read(self.path(id)).map_err(described)?;
-        if Id::of(&bytes) == id { Ok(bytes) } else { Err(described(io::Error::other("it is damaged"))) }
+        if Id::of(&bytes) == id {
+            Ok(bytes)
+        } else {
+            Err(described(io::Error::new(io::ErrorKind::InvalidData, "it is damaged")))
+        }
     }
 
     /// Makes every object that this handle has used survive a power cut.

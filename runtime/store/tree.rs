@@ -37,6 +37,12 @@ impl Time {
         Self(now.tv_sec, now.tv_nsec as u32)
     }
 
+    /// No file has a later time yet, even one with a finer clock.
+    pub fn precisely_now() -> Self {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
+        Self(now.tv_sec, now.tv_nsec as u32)
+    }
+
     /// Whether this time from a file is surely before `other`, also on a file system with coarse times.
     pub fn is_surely_before(self, other: Self) -> bool {
         if self.1 == 0 { self.0.saturating_add(2) < other.0 } else { self < other }

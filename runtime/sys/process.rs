@@ -124,6 +124,12 @@ pub fn lock_limit(pid: i32) -> io::Result<(u64, u64)> {
     Ok((limit.rlim_cur, limit.rlim_max))
 }
 
+pub fn set_lock_limit(pid: i32, soft: u64, hard: u64) -> io::Result<()> {
+    let limit = libc::rlimit64 { rlim_cur: soft, rlim_max: hard };
+    // SAFETY: `limit` is valid for the read, and the old limit is not asked for.
+    check(unsafe { libc::prlimit64(pid, libc::RLIMIT_LOCKS, &limit, std::ptr::null_mut()) }).map(drop)
+}
+
 /// A change in a child or a traced task.
 pub struct Waited {
     pub pid: i32,
@@ -145,6 +151,10 @@ pub enum Event {
 }
 
 impl Event {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Stopped { .. })
+    }
+
     pub fn from_status(status: i32) -> Self {
         if libc::WIFEXITED(status) {
             Self::Exited(libc::WEXITSTATUS(status))

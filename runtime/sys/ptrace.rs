@@ -8,15 +8,17 @@ use nix::unistd::Pid;
 use super::check;
 
 pub const EVENT_EXEC: i32 = libc::PTRACE_EVENT_EXEC;
+pub const EVENT_EXIT: i32 = libc::PTRACE_EVENT_EXIT;
+pub const EVENT_STOP: i32 = libc::PTRACE_EVENT_STOP;
 
 fn request(request: impl Into<i64>, tid: i32, data: i32) -> io::Result<()> {
     // SAFETY: every request made through here takes a number as its data, not a pointer.
     check(unsafe { libc::syscall(libc::SYS_ptrace, request.into(), tid, 0, data as libc::c_long) }).map(drop)
 }
 
-/// Attaches without stopping the task. It will stop after an exec, and dies if we do.
+/// Attaches without stopping the task. It will stop after an exec and before it exits, and dies if we do.
 pub fn seize(tid: i32) -> io::Result<()> {
-    request(libc::PTRACE_SEIZE, tid, libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_EXITKILL)
+    request(libc::PTRACE_SEIZE, tid, libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACEEXIT | libc::PTRACE_O_EXITKILL)
 }
 
 /// Makes the task stop before it next returns to user space.
@@ -29,7 +31,17 @@ pub fn detach(tid: i32, signal: i32) -> io::Result<()> {
     request(libc::PTRACE_DETACH, tid, signal)
 }
 
-/// At an exec stop, the id that the task had before the exec.
+/// [`detach`], but it stays attached.
+pub fn proceed(tid: i32, signal: i32) -> io::Result<()> {
+    request(libc::PTRACE_CONT, tid, signal)
+}
+
+/// Leaves a task that job control has stopped to be continued by SIGCONT.
+pub fn stay_stopped(tid: i32) -> io::Result<()> {
+    request(libc::PTRACE_LISTEN, tid, 0)
+}
+
+/// At an exec stop, the id that the task had before the exec. At an exit stop, its wait status.
 pub fn event_message(tid: i32) -> io::Result<i32> {
     Ok(nix::sys::ptrace::getevent(Pid::from_raw(tid))? as i32)
 }

@@ -5,7 +5,7 @@ mod progress;
 mod record;
 mod steps;
 
-pub use file::{Reader, Writer, header};
+pub use file::{Position, Reader, Writer, find_step, header, now, set_aside_damage};
 pub use progress::{Progress, Standing};
 pub use record::*;
 pub use steps::{StepView, steps};

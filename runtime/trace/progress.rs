@@ -1,13 +1,13 @@
 //! Where a session stands, as the sum of its records. A live session and a resumed one both get
 //! their counts from here, so they can't disagree.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::file::last_record;
-use super::{Call, CallId, Meters, Reader, Record, Start};
+use super::{Branch, Call, CallId, Meters, Reader, Record, Start};
 use crate::error::Result;
 use crate::policy::{Account, Ledger};
 use crate::store::TreeId;
@@ -17,6 +17,10 @@ pub struct Standing {
     /// The number of the last step.
     pub step: u64,
     pub tree: TreeId,
+    /// Step 0, with all that `apply` has delivered to the source.
+    pub applied: TreeId,
+    /// The last branch that was made, and from which tree.
+    pub branch: Option<(Branch, TreeId)>,
     pub ledger: Ledger,
     pub meters: Meters,
     /// The latest start.
@@ -32,6 +36,8 @@ pub struct Progress {
     pub last_process: u64,
     /// Calls that have been recorded and have no step yet.
     pub open: BTreeMap<CallId, Call>,
+    /// Calls that have ended, and whose processes have not.
+    pub jobs: BTreeSet<CallId>,
     /// Whether there is a start with no stop after it.
     pub running: bool,
 }
@@ -45,6 +51,7 @@ impl Standing {
     pub fn at_stop(trace: &Path) -> Option<Self> {
         match last_record(trace)? {
             Record::Stop(stop) => Some(stop.standing),
+            Record::Summary(standing) => Some(standing),
             _ => None,
         }
     }
@@ -69,14 +76,14 @@ impl Progress {
         let standing = &mut self.standing;
         match record {
             Record::Session(header) => {
-                standing.tree = header.tree;
+                (standing.tree, standing.applied) = (header.tree, header.tree);
                 standing.ledger = Ledger::new(header.policy.budget.clone());
             }
             Record::Start(start) => {
                 (standing.start, standing.unsaved, self.running) = (Some(start.clone()), false, true)
             }
             Record::Call(call) => {
-                self.last_call = call.call;
+                self.last_call = self.last_call.max(call.call);
                 self.open.insert(call.call, call.clone());
                 if call.counted {
                     standing.ledger.spend(&Account::Calls, 1);
@@ -87,19 +94,32 @@ impl Progress {
             Record::Step(step) => {
                 (standing.step, standing.tree) = (step.step, step.tree);
                 standing.advance(step.meters);
+                self.jobs.extend(step.call.filter(|_| step.has_job));
                 if let Some(call) = step.call.and_then(|call| self.open.remove(&call)).filter(|call| call.counted) {
                     // Input arrives after admission, so a call that had some can't be known for a repeat.
                     let attempt = Some(call.attempt.as_str()).filter(|_| step.streams.stdin.is_none());
                     standing.ledger.settle(attempt, step.ending.failed());
                 }
             }
-            Record::JobEnd(_) => {}
+            Record::JobEnd(end) => self.jobs.retain(|&job| job != end.call),
+            Record::Apply(apply) => match &apply.branch {
+                Some(branch) => standing.branch = Some((branch.clone(), apply.tree)),
+                None => standing.applied = apply.tree,
+            },
+            Record::Fork(fork) => {
+                (standing.ledger.budget, standing.ledger.spent) =
+                    (fork.ledger.budget.clone(), fork.ledger.spent.clone());
+                standing.meters = fork.meters;
+                self.jobs.clear();
+            }
+            Record::Summary(summary) => standing.unsaved = summary.unsaved,
             Record::Charge(posting) => standing.ledger.spend(&posting.account, posting.amount),
             Record::Extend(posting) => standing.ledger.extend(&posting.account, posting.amount),
             Record::Meters(meters) => standing.advance(*meters),
             Record::Stop(stop) => {
                 standing.advance(stop.standing.meters);
                 (standing.unsaved, self.running) = (stop.standing.unsaved, false);
+                self.jobs.clear();
             }
         }
     }

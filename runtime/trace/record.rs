@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Standing;
-use crate::policy::{Account, Decision, Denial, Policy, Span, Tool};
+use crate::policy::{Account, Decision, Denial, Ledger, Policy, Span, Tool};
 use crate::store::{Base, Change, ChangeKind, Id, TreeId};
 use crate::text::Text;
 
@@ -30,7 +30,36 @@ pub enum Record {
     Charge(Posting),
     Extend(Posting),
     Meters(Meters),
+    Apply(Apply),
+    /// What comes before it was copied from the parent.
+    Fork(Fork),
     Stop(Stop),
+    /// Ends the records that were added to a stopped session.
+    Summary(Standing),
+}
+
+impl Record {
+    /// The trees and the blobs in the store that it names.
+    pub fn references(&self) -> (Vec<TreeId>, Vec<Id>) {
+        let blobs = |streams: &Streams| {
+            [streams.stdin, streams.stdout, streams.stderr].iter().flatten().map(|stream| stream.blob).collect()
+        };
+        match self {
+            Self::Session(header) => (vec![header.base.tree, header.tree], Vec::new()),
+            Self::Process(process) => (Vec::new(), process.script.iter().map(|script| script.blob).collect()),
+            Self::Step(step) => (vec![step.tree], blobs(&step.streams)),
+            Self::JobEnd(end) => (Vec::new(), blobs(&end.streams)),
+            Self::Apply(apply) => (vec![apply.tree], Vec::new()),
+            Self::Start(_)
+            | Self::Call(_)
+            | Self::Charge(_)
+            | Self::Extend(_)
+            | Self::Meters(_)
+            | Self::Fork(_)
+            | Self::Stop(_)
+            | Self::Summary(_) => Default::default(),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -52,6 +81,54 @@ pub struct Header {
     pub tree: TreeId,
     /// What the source has and the workspace does not.
     pub left_out: LeftOut,
+    /// The session whose workspace is this one's step 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from: Option<Origin>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Origin {
+    pub session: String,
+    pub step: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Fork {
+    pub caller: Caller,
+    pub parent: Origin,
+    /// The parent's at the time of the fork, even for a fork from an earlier step.
+    pub ledger: Ledger,
+    pub meters: Meters,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Apply {
+    pub caller: Caller,
+    pub step: u64,
+    /// For the source: step 0 with all that has been delivered so far. For a branch: the step's own tree.
+    pub tree: TreeId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch: Option<Branch>,
+    pub forced: bool,
+    pub changes: Vec<FileChange>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Branch {
+    pub name: String,
+    pub commit: String,
+}
+
+/// What a rollback or an undo did.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Rewinding {
+    /// The step that was returned to, or taken back.
+    pub target: u64,
+    pub caller: Caller,
+    /// The jobs that were held still meanwhile.
+    pub paused: Vec<CallId>,
+    /// The jobs that could not be, and were ended.
+    pub ended: Vec<CallId>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -60,6 +137,9 @@ pub struct LeftOut {
     pub credentials: Vec<Text>,
     /// Unreadable files, sockets, FIFOs and devices.
     pub skipped: Vec<Text>,
+    /// Pinfold's state folder, if it is inside the source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<Text>,
 }
 
 /// The files that a session sees besides its workspace.
@@ -136,10 +216,41 @@ pub struct Call {
     pub background: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub terminal: bool,
-    /// False if the budget refused it, in which case it spends nothing.
+    /// False for an agent, and for a call that the budget refused. These spend nothing.
     pub counted: bool,
     /// The same for the same call on the same workspace.
     pub attempt: String,
+    /// The agent that launched it. Its caller's uid and pid are then as the session sees them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent: Option<CallId>,
+}
+
+impl Call {
+    /// A call that has yet to be admitted.
+    pub fn new(tool: Tool, caller: Caller, argv: Vec<Text>, cwd: Text) -> Self {
+        Self {
+            call: 0,
+            tool,
+            caller,
+            argv,
+            cwd,
+            env: Vec::new(),
+            timeout: None,
+            background: false,
+            terminal: false,
+            counted: false,
+            attempt: String::new(),
+            agent: None,
+        }
+    }
+
+    /// How a refusal names it.
+    pub fn subject(&self) -> String {
+        match (self.tool, self.argv.first()) {
+            (Tool::Read | Tool::Write | Tool::Edit, Some(path)) => format!("{} {path}", self.tool.name()),
+            _ => crate::text::command_line(&self.argv),
+        }
+    }
 }
 
 /// One exec, allowed or not.
@@ -187,6 +298,11 @@ pub struct Step {
     pub denials: Vec<Denial>,
     /// The calls that ran at the same time. A change belongs to the first of them to end after it.
     pub overlaps: Vec<CallId>,
+    /// Whether processes that it started were still running.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_job: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rewind: Option<Rewinding>,
     pub tree: TreeId,
     /// The workspace's content, without its times.
     pub content: Id,
@@ -207,6 +323,8 @@ impl Step {
             changes: Vec::new(),
             denials: Vec::new(),
             overlaps: Vec::new(),
+            has_job: false,
+            rewind: None,
             tree: TreeId::default(),
             content: Id::default(),
             meters: Meters::default(),

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::{Call, CallId, Caller, Process, Reader, Record, Step};
 use crate::error::Result;
+use crate::policy::Tool;
 use crate::text::Text;
 
 #[derive(Debug, Serialize)]
@@ -43,7 +44,8 @@ pub fn steps(reader: Reader) -> impl Iterator<Item = Result<StepView>> {
             Record::Step(step) => {
                 let (call, processes) = match step.call.and_then(|call| open.remove(&call)) {
                     Some((call, processes)) => (Some(call), processes),
-                    None => (None, std::mem::take(&mut strays)),
+                    None if step.tool == Tool::Background => (None, std::mem::take(&mut strays)),
+                    None => (None, Vec::new()),
                 };
                 let (argv, cwd, env, caller) =
                     call.map_or_else(Default::default, |call| (call.argv, Some(call.cwd), call.env, Some(call.caller)));

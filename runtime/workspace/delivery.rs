@@ -31,7 +31,9 @@ impl Delivery {
         let (start, from, to) = (store.root_of(header.tree)?, store.root_of(from)?, store.root_of(to)?);
         let filter = Filter::new(&header.policy.workspace)?;
         let mut rules = [&start, &to].map(|root| IgnoreRules { contents, root, folders: HashMap::new() });
-        let mut repositories = Repositories { contents, root: &start, tracked: HashMap::new() };
+        let mut repositories = Repositories { contents, root: &start, source: &header.source, tracked: HashMap::new() };
+        // The host's git may keep its own files under another name.
+        let reserved = [header.left_out.state.clone(), git_folder(contents, &start, &Text::default(), &header.source)?];
         let was_left_out = |path: &Text| {
             let is_listed = |path: &std::path::Path| {
                 [&header.left_out.credentials, &header.left_out.skipped]
@@ -39,6 +41,7 @@ impl Delivery {
                     .any(|list| list.binary_search(&path.into()).is_ok())
             };
             path.as_path().ancestors().any(is_listed)
+                || reserved.iter().flatten().any(|folder| path.as_path().starts_with(folder.as_path()))
         };
         for change in store.changes(&from, &to)? {
             let (path, is_folder) = (&change.path, change.is_folder());
@@ -110,6 +113,7 @@ impl IgnoreRules<'_> {
 struct Repositories<'a> {
     contents: &'a Contents,
     root: &'a Entry,
+    source: &'a Text,
     tracked: HashMap<Text, Option<Tracked>>,
 }
 
@@ -128,17 +132,29 @@ impl Repositories<'_> {
     }
 
     fn index_in(&self, folder: &Text) -> io::Result<Option<Tracked>> {
-        let mut git_folder = folder.join(b".git");
-        if self.contents.store.lookup(self.root, &git_folder)?.is_none() {
-            return Ok(None);
-        }
-        // A submodule's `.git` is a file that names a folder inside its parent's.
-        if let Some(pointer) = self.contents.read_file(self.root, &git_folder)? {
-            let target = Text::from(pointer.strip_prefix(b"gitdir: ").unwrap_or_default().trim_ascii_end());
-            git_folder = target
-                .components()
-                .fold(folder.clone(), |at, part| if part == b".." { at.parent() } else { at.join(part) });
-        }
-        Ok(Some(Tracked::read(|name| self.contents.read_file(self.root, &git_folder.join(name.as_bytes())).ok()?)))
+        let read =
+            |git: Text| Tracked::read(|name| self.contents.read_file(self.root, &git.join(name.as_bytes())).ok()?);
+        Ok(git_folder(self.contents, self.root, folder, self.source)?.map(read))
     }
+}
+
+/// Where in the tree git keeps its files for `folder`. A `.git` that is not a folder names one.
+fn git_folder(contents: &Contents, root: &Entry, folder: &Text, source: &Text) -> io::Result<Option<Text>> {
+    let dot_git = folder.join(b".git");
+    let Some(entry) = contents.store.lookup(root, &dot_git)? else { return Ok(None) };
+    if entry.folder().is_some() {
+        return Ok(Some(dot_git));
+    }
+    let pointer = contents.read(&dot_git, &entry)?;
+    let target = Text::from(pointer.strip_prefix(b"gitdir: ").unwrap_or(&pointer).trim_ascii_end());
+    let (start, target) = target
+        .as_path()
+        .strip_prefix(source.as_path())
+        .map_or((folder.clone(), target.clone()), |inside| (Text::default(), inside.into()));
+    let step = |at: Text, part: &[u8]| match part {
+        b"." => at,
+        b".." => at.parent(),
+        name => at.join(name),
+    };
+    Ok(Some(target.components().fold(start, step)).filter(|found| !found.is_empty() && !target.starts_with(b"/")))
 }

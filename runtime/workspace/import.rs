@@ -7,9 +7,9 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{FileType, Mode};
-use serde::{Deserialize, Serialize};
 
 use super::filter::Filter;
+use super::layers::Manifest;
 use super::restore::{finish, make_link};
 use super::scan::{Found, scan};
 use super::workers::Workers;
@@ -23,14 +23,6 @@ use crate::trace::LeftOut;
 
 /// Every layer makes a lookup in the overlay slower.
 const MOST_LAYERS: usize = 8;
-
-/// Kept in each layer, beside the scan that it was made from.
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    base: Base,
-    stamp: [u8; 16],
-    boot: String,
-}
 
 /// `progress` hears how many of how many entries are done.
 pub fn import(
@@ -51,7 +43,7 @@ pub fn import(
     }
     let key = Id::of_value(&(Text::from(source), &rules.hide, &rules.show, &rules.exclude, owner.0));
     let pointer = store.root().join(format!("sources/{key:.32}"));
-    let latest = || read_manifest(store, std::fs::read_link(&pointer).ok()?.to_str()?);
+    let latest = || Manifest::latest(store, &pointer);
     let unchanged =
         |latest: &Option<Manifest>| Some(latest.as_ref().filter(|latest| latest.stamp == found.stamp)?.base.clone());
     if let Some(base) = unchanged(&latest()) {
@@ -73,13 +65,6 @@ pub fn import(
     Ok((base, left_out))
 }
 
-/// `None` also for a base that a power cut may have damaged.
-fn read_manifest(store: &Store, layer: &str) -> Option<Manifest> {
-    let manifest: Manifest =
-        serde_json::from_slice(&std::fs::read(store.layer(layer).join("manifest.json")).ok()?).ok()?;
-    (store.is_synced(layer) || manifest.boot == crate::sys::boot_id().ok()?).then_some(manifest)
-}
-
 /// The base to build on. When the stack is full, that is its bottom, unless little of that is left.
 fn choose_parent(store: &Store, latest: Option<Manifest>, found: &Found) -> Option<(Base, Found)> {
     fn unchanged_bytes(new: &Found, old: &Found) -> u64 {
@@ -91,7 +76,7 @@ fn choose_parent(store: &Store, latest: Option<Manifest>, found: &Found) -> Opti
     let mut base = latest?.base;
     let is_full = base.layers.len() >= MOST_LAYERS;
     if is_full {
-        base = read_manifest(store, base.layers.last()?)?.base;
+        base = Manifest::read(store, base.layers.last()?)?.base;
     }
     let old = postcard::from_bytes(&std::fs::read(store.layer(&base.layers[0]).join("scan")).ok()?).ok()?;
     (!is_full || unchanged_bytes(found, &old) >= found.detail.bytes / 2).then_some((base, old))
@@ -135,7 +120,7 @@ impl Builder<'_> {
         let base = Base { layers: layers.collect(), tree: self.store.commit(&root)? };
         let manifest = Manifest { base, stamp: found.stamp, boot: crate::sys::boot_id()? };
         std::fs::write(self.store.layer(name).join("scan"), postcard::to_stdvec(found).map_err(io::Error::other)?)?;
-        std::fs::write(self.store.layer(name).join("manifest.json"), serde_json::to_vec(&manifest)?)?;
+        manifest.write(self.store)?;
         Ok(manifest.base)
     }
 

@@ -48,6 +48,10 @@ impl Workspace {
         self.tree
     }
 
+    pub fn contents(&self) -> &Contents {
+        &self.contents
+    }
+
     /// The same for workspaces that differ only in their times.
     pub fn content(&self) -> Id {
         self.root.content().2
@@ -111,6 +115,28 @@ impl Workspace {
         self.since = began;
         store.forget_nodes();
         Ok(Checkpoint { changes, discarded })
+    }
+
+    /// Makes the view hold exactly `target`. Nothing else may be writing to it.
+    pub fn move_to(&mut self, target: TreeId, room: &dyn Room) -> io::Result<Checkpoint> {
+        let (before, wanted) = (self.root.clone(), self.contents.store.root_of(target)?);
+        // The checkpoint reads back what was written, so the step is what is really there.
+        for _ in 0..MOST_PASSES {
+            Restorer::new(&self.contents, self.owner).folder(
+                self.view.as_fd(),
+                &Text::default(),
+                Some(&self.root),
+                &wanted,
+            )?;
+            self.checkpoint(room)?;
+            if self.tree == target {
+                return Ok(Checkpoint {
+                    changes: self.contents.store.changes(&before, &wanted)?,
+                    discarded: Vec::new(),
+                });
+            }
+        }
+        Err(io::Error::other("it keeps changing"))
     }
 
     /// Brings `root` up to date. Returns what did not fit, and whether the rest can be relied on.

@@ -1,22 +1,27 @@
 //! A session's private copy of its source: importing it, checkpointing it, and what it delivers.
 
+pub mod apply;
 mod checkpoint;
 mod credentials;
 mod delivery;
 mod filter;
 pub mod git;
 mod import;
+mod layers;
 mod live;
 mod renames;
 mod restore;
 mod scan;
 mod source;
+mod undo;
 mod watch;
 mod workers;
 
 pub use checkpoint::Room;
 pub use delivery::Delivery;
 pub use import::import;
+pub use layers::{retire_layer, retired_layers, spare_layers, unused_layers};
 pub use live::{Checkpoint, Workspace};
 pub use restore::Restorer;
 pub use source::Source;
+pub use undo::undone;

@@ -72,6 +72,7 @@ pub fn scan(root: &Path, state: &Path, filter: &Filter, workers: &Workers) -> Re
     }
     let found = scanner.found(Text::default(), &stat, children);
     let mut left_out = scanner.left_out.into_inner().expect("no panic while locked");
+    left_out.state = scanner.state;
     left_out.credentials.sort();
     left_out.skipped.sort();
     Ok((found, left_out))

@@ -38,6 +38,12 @@ pub struct Lab {
     pub view: &'static str,
 }
 
+/// A script that prints every path with its type, mode, time, target and content.
+pub const EVERYTHING: &str =
+    "find . -printf '%p %y %m %T@ %l\\n' | sort; find . -type f -print0 | sort -z | xargs -0r cksum";
+/// [`EVERYTHING`], without times or `.git`.
+pub const CONTENT: &str = "find . -name .git -prune -o -printf '%p %y %m %l\\n' | sort; find . -name .git -prune -o -type f -print0 | sort -z | xargs -0r cksum";
+
 /// A finished command.
 #[derive(Debug)]
 pub struct Ran {

@@ -37,9 +37,8 @@ fn a_killed_supervisor_leaves_nothing_behind_and_loses_nothing() {
             |pid: &str| std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap().trim().to_owned();
         let guest = children(&session.status()["pid"].to_string());
         let processes = [children(&guest), guest];
-        let cgroups: Vec<String> =
-            serde_json::from_slice(&std::fs::read(lab.path(&format!("state/running/{}", session.name))).unwrap())
-                .unwrap();
+        let marker = std::fs::read_to_string(lab.path(&format!("state/running/{}", session.name))).unwrap();
+        let cgroups: Vec<String> = serde_json::from_str(marker.lines().nth(1).unwrap()).unwrap();
         assert!(cgroups.iter().all(|path| std::path::Path::new(path).exists()));
 
         session.crash();

@@ -1,14 +1,20 @@
 //! Tests of the `pinfold` binary on the real kernel. Run by root, each one runs both as root and as
 //! an ordinary user.
 
+mod agents;
+mod applying;
 mod bad_input;
 mod budgets;
 mod calls;
+mod collecting;
 mod commands;
 mod containment;
+mod history;
+mod kills;
 mod lab;
 mod life_cycle;
 mod limits;
+mod model;
 mod ordinary_work;
 mod real_projects;
 mod terminal;

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use crate::lab::{Ran, as_each_user, in_each_view};
+use crate::lab::{CONTENT, Ran, as_each_user, in_each_view};
 
 #[test]
 fn a_folder_of_the_source_can_be_renamed() {
@@ -19,6 +19,11 @@ fn a_folder_of_the_source_can_be_renamed() {
         session.sh("echo more >>lib/deep/er/b").ok();
         assert_eq!(crate::lab::changes(&session.log()[2]), "M lib/deep/er/b");
         assert_eq!(session.changed(), "D docs/c, A lib/a, A lib/deep/er/b, A manual/c, D src/a, D src/deep/er/b");
+        let renamed = session.sh(CONTENT).ok();
+        session.ask("apply", &[]).ok();
+        assert_eq!(lab.host(CONTENT), renamed);
+        session.ask("rollback", &["0"]).ok();
+        assert_eq!(session.sh("git status --porcelain; cat src/deep/er/b").ok(), "b");
     });
 }
 

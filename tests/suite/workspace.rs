@@ -1,6 +1,6 @@
 //! The base, checkpoints and `diff`.
 
-use crate::lab::{as_each_user, changes, eventually, in_each_view};
+use crate::lab::{CONTENT, EVERYTHING, as_each_user, changes, eventually, in_each_view};
 
 #[test]
 fn every_kind_of_change_is_seen() {
@@ -101,8 +101,7 @@ fn a_session_keeps_the_source_as_it_was_and_a_later_one_sees_it_as_it_is() {
     in_each_view(|lab| {
         lab.host("mkdir -p d/e; echo 0 >count; echo x >d/e/f; head -c 3000000 /dev/urandom >big");
         let first = lab.start("");
-        let listing = "find . -printf '%p %y %m %T@ %l\\n' | sort; find . -type f | sort | xargs cat | cksum";
-        let at_first = lab.host(listing);
+        let at_first = lab.host(EVERYTHING);
         let edits = [
             "rm -r d",
             "echo f >d",
@@ -114,9 +113,9 @@ fn a_session_keeps_the_source_as_it_was_and_a_later_one_sees_it_as_it_is() {
         ];
         for (round, edit) in edits.iter().cycle().take(7).chain([&":"; 12]).enumerate() {
             lab.host(&format!("{edit}; echo {round} >count"));
-            assert_eq!(lab.pinfold(&["run", "--", "sh", "-c", listing]).ok(), lab.host(listing), "{edit}");
+            assert_eq!(lab.pinfold(&["run", "--", "sh", "-c", EVERYTHING]).ok(), lab.host(EVERYTHING), "{edit}");
         }
-        assert_eq!(first.sh(listing).ok(), at_first);
+        assert_eq!(first.sh(EVERYTHING).ok(), at_first);
         assert!(lab.store_bytes() < 5_500_000, "the large file was stored twice");
     });
 }
@@ -172,7 +171,7 @@ fn hidden_and_excluded_paths_are_neither_seen_nor_stored() {
 }
 
 #[test]
-fn the_patch_is_one_that_git_applies() {
+fn git_apply_of_the_patch_gives_the_same_tree_as_apply() {
     in_each_view(|lab| {
         lab.host("seq 100 >long; printf 'no end' >open; printf 'a\\r\\nb\\rc\\n' >crlf; head -c 3000 /dev/urandom | tee old.bin >gone.bin; echo x | tee tool swap; ln -s long link; mkdir d; touch d/f empty");
         lab.commit_all();
@@ -181,7 +180,11 @@ fn the_patch_is_one_that_git_applies() {
                     rm gone.bin empty swap link; chmod +x tool; ln -s tool swap; echo file >link; rm -r d; echo file >d; touch new-empty
                     for name in ' lead' '日本語' 'new\nline' 'q\"uote' \"$(printf 'bad\\377')\"; do echo x >\"$name\"; done";
         session.sh(work).ok();
-        lab.host(&format!("$PINFOLD diff {} | git apply", session.name));
+        lab.host(&format!(
+            "cp -a . ../patched; $PINFOLD diff {0} | git -C ../patched apply; $PINFOLD apply {0}",
+            session.name
+        ));
+        assert_eq!(lab.host(&format!("cd ../patched; {CONTENT}")), lab.host(CONTENT));
         let tree = "git add -A && git write-tree";
         assert_eq!(lab.host(tree), session.sh(tree).ok());
     });

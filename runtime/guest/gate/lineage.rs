@@ -27,8 +27,8 @@ pub struct Exec {
 #[derive(Default)]
 pub struct Lineage {
     by_pid: HashMap<i32, Exec>,
-    /// Each call's first exec, which stands in for the ancestors of an orphan.
-    firsts: HashMap<CallId, u64>,
+    /// Each call's first exec and its process. It stands in for the ancestors of an orphan.
+    firsts: HashMap<CallId, (u64, i32)>,
     next_prune: usize,
     /// The last parent that was found, with a handle that tells whether it still has its pid.
     last_parent: Option<(i32, OwnedFd)>,
@@ -36,6 +36,10 @@ pub struct Lineage {
 
 pub struct Place {
     pub ppid: i32,
+    /// Its process group, unless that is the group of the call's first process.
+    pub group: Option<i32>,
+    /// Whether this is the process that the call began with.
+    pub is_first: bool,
     pub started: u64,
     pub parent: Option<u64>,
     pub parent_command: Option<String>,
@@ -44,14 +48,17 @@ pub struct Place {
 
 impl Lineage {
     pub fn place(&mut self, call: CallId, tid: i32) -> Place {
-        let (ppid, started) = Status::of(tid).map_or((0, 0), |status| (status.ppid, status.started));
+        let (ppid, group, started) =
+            Status::of(tid).map_or((0, 0, 0), |status| (status.ppid, status.group, status.started));
         let own = self.by_pid.get(&tid).is_some_and(|exec| exec.started == started).then_some(tid);
         let parent = own.or_else(|| self.nearest_with_exec(ppid)).and_then(|pid| self.by_pid.get(&pid));
         let own = parent.filter(|_| own.is_some());
         Place {
             ppid,
+            group: Some(group).filter(|&group| self.firsts.get(&call).is_some_and(|&(_, first)| first != group)),
+            is_first: self.firsts.get(&call).is_none_or(|&(_, first)| first == tid),
             started,
-            parent: parent.map(|exec| exec.id).or(self.firsts.get(&call).copied()),
+            parent: parent.map(|exec| exec.id).or(self.firsts.get(&call).map(|&(id, _)| id)),
             parent_command: parent.map(|exec| exec.command.clone()),
             paid: own.map(|exec| exec.paid.clone()).unwrap_or_default(),
         }
@@ -82,7 +89,7 @@ impl Lineage {
             self.by_pid.retain(|&pid, _| crate::sys::process::signal(pid, 0).is_ok());
             self.next_prune = 2 * self.by_pid.len();
         }
-        self.firsts.entry(call).or_insert(id);
+        self.firsts.entry(call).or_insert((id, pid));
         self.by_pid.insert(
             pid,
             Exec { id, started: place.started, command: crate::text::command_line(argv), paid: place.paid },

@@ -9,6 +9,7 @@ mod catalog;
 mod identify;
 mod lineage;
 mod locate;
+mod tracer;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -19,8 +20,9 @@ use catalog::Catalog;
 use identify::Identifier;
 use lineage::{Lineage, Place};
 use locate::Locator;
+pub use tracer::Tracer;
 
-use super::protocol::{Question, Report, Setup};
+use super::protocol::{Agent, Question, Report, Setup};
 use super::task::Task;
 use super::uplink::Uplink;
 use crate::policy::{Decision, Denial, DenialKind, Program, Verdict};
@@ -32,6 +34,7 @@ use crate::text::{Text, command_line};
 use crate::trace::{CallId, Process};
 
 pub struct Gate<'a> {
+    pub tracer: Tracer,
     setup: &'a Setup,
     uplink: &'a Uplink,
     locator: Locator,
@@ -46,12 +49,19 @@ pub struct Gate<'a> {
 
 /// An exec that is being judged.
 pub struct Exec {
+    pub job: CallId,
     pub call: CallId,
-    held: Notification,
-    argv: Vec<Text>,
+    pub held: Notification,
+    pub argv: Vec<Text>,
     attempt: Attempt,
     place: Place,
     rule: Option<String>,
+}
+
+impl Exec {
+    pub fn group(&self) -> Option<i32> {
+        self.place.group
+    }
 }
 
 /// An exec that can't go on yet.
@@ -67,6 +77,7 @@ impl<'a> Gate<'a> {
         let locator = Locator::new(workspace)?;
         Ok(Self {
             catalog: Catalog::new(setup, &locator),
+            tracer: Tracer::default(),
             setup,
             uplink,
             locator,
@@ -78,17 +89,40 @@ impl<'a> Gate<'a> {
         })
     }
 
-    /// Judges a held exec.
-    pub fn hold(&mut self, call: CallId, listener: &Listener, held: Notification, at: bool) -> Option<Waiting> {
-        let (argv, attempt) = match self.examine(&held, at) {
-            Ok(examined) => examined,
-            Err(error) => {
-                let _ = listener.fail(&held, error.raw_os_error().unwrap_or(libc::EACCES));
-                return None;
-            }
+    /// Finds out what a held exec would run. One that would fail anyway is failed here.
+    pub fn look(&mut self, job: CallId, listener: &Listener, held: Notification, at: bool) -> Option<Box<Exec>> {
+        let (argv, attempt) = self
+            .examine(&held, at)
+            .inspect_err(|error| drop(listener.fail(&held, error.raw_os_error().unwrap_or(libc::EACCES))))
+            .ok()?;
+        Some(Box::new(Exec {
+            job,
+            call: job,
+            held,
+            argv,
+            attempt,
+            place: self.lineage.place(job, held.tid),
+            rule: None,
+        }))
+    }
+
+    /// Whether an exec that an agent makes outside any call begins one. The agent's own process may
+    /// hand over to another program, and still be the agent.
+    pub fn opens_call(&self, exec: &Exec, agent: Agent) -> bool {
+        let is_named = || {
+            self.setup
+                .agent_calls
+                .iter()
+                .any(|rule| exec.attempt.programs.first().is_some_and(|program| program.is_counted_by(rule)))
         };
-        let mut exec =
-            Box::new(Exec { call, held, argv, attempt, place: self.lineage.place(call, held.tid), rule: None });
+        !exec.place.is_first && (agent == Agent::Shell || is_named())
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.seized.is_empty()
+    }
+
+    pub fn judge(&mut self, listener: &Listener, mut exec: Box<Exec>) -> Option<Waiting> {
         if let Some(reason) = exec.attempt.unknowable {
             self.refuse(listener, *exec, Decision::Deny, unchecked(reason));
             return None;
@@ -99,7 +133,7 @@ impl<'a> Gate<'a> {
             return None;
         }
         if exec.attempt.expected.is_none() {
-            let _ = listener.fail(&held, libc::ENOEXEC);
+            let _ = listener.fail(&exec.held, libc::ENOEXEC);
             return None;
         }
         exec.rule = exec.attempt.programs.first().and_then(|program| self.setup.commands.decide(program).rule());
@@ -119,8 +153,7 @@ impl<'a> Gate<'a> {
         if self.seized.keys().any(is_sibling) {
             return Some(Waiting::ForSibling(exec));
         }
-        // A task whose last exec failed may try again before it has been let go.
-        if self.seized.contains_key(&tid) || ptrace::seize(tid).is_ok() {
+        if self.tracer.attach(tid) {
             let _ = listener.proceed(&exec.held);
             // If the exec fails there is no exec stop, and this one takes its place.
             let _ = ptrace::interrupt(tid);
@@ -146,17 +179,18 @@ impl<'a> Gate<'a> {
     pub fn observe(&mut self, pid: i32, event: Event) {
         let Event::Stopped { signal, ptrace_event } = event else {
             self.seized.remove(&pid);
-            return;
+            return self.tracer.forget(pid);
         };
         if ptrace_event != ptrace::EVENT_EXEC {
             self.seized.remove(&pid);
-            let _ = ptrace::detach(pid, if ptrace_event == 0 { signal } else { 0 });
-            return;
+            return self.tracer.resume(pid, signal, ptrace_event);
         }
         // A thread takes over its process's id in an exec.
-        match self.seized.remove(&pid).or_else(|| self.seized.remove(&ptrace::event_message(pid).ok()?)) {
+        let exec = self.seized.remove(&pid).or_else(|| self.seized.remove(&ptrace::event_message(pid).ok()?));
+        exec.iter().filter(|exec| exec.held.tid != pid).for_each(|exec| self.tracer.forget(exec.held.tid));
+        match exec {
             Some(exec) if exec.attempt.expected.as_ref().is_some_and(|expected| self.became(pid, expected)) => {
-                let _ = ptrace::detach(pid, 0);
+                self.tracer.resume(pid, signal, ptrace_event);
                 self.record(exec, pid, Decision::Allow, None);
             }
             exec => {
@@ -252,7 +286,7 @@ impl<'a> Gate<'a> {
     }
 
     fn record(&mut self, exec: Exec, pid: i32, decision: Decision, denial: Option<Denial>) {
-        let Exec { call, argv, attempt, place, rule, .. } = exec;
+        let Exec { job, call, argv, attempt, place, rule, .. } = exec;
         self.last_process += 1;
         let denial = denial.map(|denial| Denial {
             subject: command_line(&argv),
@@ -263,7 +297,7 @@ impl<'a> Gate<'a> {
         let is_new = script.as_ref().is_some_and(|script| self.scripts_sent.insert(script.blob));
         let (parent, ppid) = (place.parent, place.ppid);
         if denial.is_none() {
-            self.lineage.add(call, pid, self.last_process, &argv, place);
+            self.lineage.add(job, pid, self.last_process, &argv, place);
         }
         let rule = denial.as_ref().map_or(rule, |denial| denial.rule.clone());
         let (id, exe, interpreter) = (self.last_process, attempt.exe, attempt.interpreter);

@@ -138,6 +138,7 @@ impl Parts {
                 env: environment(&launch),
                 commands: header.policy.commands.clone(),
                 counted: header.policy.budget.counted_commands(),
+                agent_calls: header.policy.agent.calls.clone(),
                 process_limit: None,
                 pinned: false,
                 trap_renames: false,
@@ -236,6 +237,8 @@ impl Parts {
             open: Default::default(),
             between_calls: Default::default(),
             surveyors: Default::default(),
+            pausers: Default::default(),
+            inner_uid: user.uid,
             linked: Default::default(),
             clocks: Clocks { before: meters, began: Instant::now(), cpu_ms: 0.into() },
             crowded: 0.into(),
@@ -302,6 +305,12 @@ async fn serve(supervisor: Rc<Supervisor>, listener: UnixListener, launcher: Uni
 }
 
 async fn rest_when_idle(supervisor: Rc<Supervisor>) {
+    // Without its base, no step of a session would survive a power cut.
+    tokio::time::sleep(IDLE_AFTER).await;
+    let (store, base) = (supervisor.store.clone(), supervisor.header.base.clone());
+    if let Err(error) = super::state::blocking(move || store.sync_base(&base)).await {
+        tracing::warn!("cannot sync the base: {error}");
+    }
     loop {
         supervisor.activity.notified().await;
         while tokio::time::timeout(IDLE_AFTER, supervisor.activity.notified()).await.is_ok() {}

@@ -7,7 +7,7 @@ use super::state::{Phase, Supervisor};
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::Wanted;
 use crate::session::protocol::{JobInfo, Output, Reply, Request};
-use crate::trace::{Caller, Ending, Outcome};
+use crate::trace::{Caller, Ending, Outcome, Record};
 
 impl Supervisor {
     pub async fn converse(self: &Rc<Self>, client: Channel) {
@@ -39,6 +39,15 @@ impl Supervisor {
         client.flush().await;
     }
 
+    /// Nothing may follow the record of the stop.
+    fn check_not_stopped(&self) -> Result<()> {
+        if matches!(*self.phase.borrow(), Phase::Stopped(_)) {
+            Err(Error::new("the session was stopping; try again"))
+        } else {
+            Ok(())
+        }
+    }
+
     async fn serve(self: &Rc<Self>, request: Request, client: &Channel) -> Result<Reply> {
         let caller = |via: &str| {
             let peer = rustix::net::sockopt::socket_peercred(client.socket()).context("cannot tell who is calling")?;
@@ -64,9 +73,9 @@ impl Supervisor {
                     job: job.call,
                     argv: job.argv.clone(),
                     ending: Ending::imposed(Outcome::Running),
-                    processes: processes.iter().filter(|process| process.call == job.call).cloned().collect(),
+                    processes: processes.iter().filter(|process| process.job == job.call).cloned().collect(),
                 };
-                Reply::Jobs(self.all_jobs().iter().map(describe).collect())
+                Reply::Jobs(self.all_jobs().iter().filter(|job| job.agent.is_none()).map(describe).collect())
             }
             Request::JobOutput(call) => {
                 for job in self.job(call).iter() {
@@ -85,12 +94,17 @@ impl Supervisor {
                 Reply::Done
             }
             Request::Post(postings) => {
-                if matches!(*self.phase.borrow(), Phase::Stopped(_)) {
-                    return Err(Error::new("the session was stopping; try again"));
-                }
+                self.check_not_stopped()?;
                 let caller = caller(&postings.via)?;
                 postings.records(caller).try_for_each(|record| self.record(&record))?;
                 standing()
+            }
+            Request::Rewind { rewind, via } => Reply::Rewound(self.rewind(rewind, caller(&via)?).await?),
+            Request::RecordApply(apply) => {
+                self.check_not_stopped()?;
+                self.record(&Record::Apply(apply))?;
+                self.trace.borrow().sync().context("cannot sync the trace")?;
+                Reply::Done
             }
             Request::Stop { durably } => {
                 self.request_stop("asked to stop", durably);

@@ -7,15 +7,18 @@ use tokio::sync::watch;
 
 use super::capture::Capture;
 use crate::error::Error;
-use crate::policy::{Denial, DenialKind};
+use crate::policy::{Denial, DenialKind, Tool};
 use crate::text::Text;
-use crate::trace::{CallId, Ending, Outcome, Usage};
+use crate::trace::{Call, CallId, Ending, Outcome, Usage};
 
 /// The trace has every refusal; an answer has this many.
 const MOST_DENIALS: usize = 100;
 
 pub struct Job {
     pub call: CallId,
+    pub tool: Tool,
+    /// The agent that launched it.
+    pub agent: Option<CallId>,
     pub argv: Vec<Text>,
     pub state: watch::Sender<JobState>,
     /// Standard output and error.
@@ -38,9 +41,17 @@ pub struct JobState {
 }
 
 impl Job {
-    pub fn new(call: CallId, argv: Vec<Text>, most_output: usize) -> Self {
+    pub fn new(call: &Call, most_output: usize) -> Self {
         let output = [(); 2].map(|()| RefCell::new(Capture::new(most_output)));
-        Self { call, argv, state: watch::Sender::default(), output, denials: Denials::default() }
+        Self {
+            call: call.call,
+            tool: call.tool,
+            agent: call.agent,
+            argv: call.argv.clone(),
+            state: watch::Sender::default(),
+            output,
+            denials: Denials::default(),
+        }
     }
 
     pub async fn until(&self, condition: impl Fn(&JobState) -> bool) {
@@ -49,6 +60,10 @@ impl Job {
 
     pub fn is_finished(&self) -> bool {
         self.state.borrow().finished
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.state.borrow().exit.map(|(_, usage)| usage).unwrap_or_default()
     }
 
     /// How it has ended so far.

@@ -1,6 +1,7 @@
 //! The process that runs one session, from outside its container. It holds the budget, the trace
 //! and the workspace, and treats what the guest says as hostile.
 
+mod agent;
 mod boot;
 mod call;
 mod capture;
@@ -8,7 +9,9 @@ mod channel;
 mod connection;
 mod disk;
 mod job;
+mod open;
 mod reports;
+mod rewind;
 mod run;
 mod shutdown;
 mod state;

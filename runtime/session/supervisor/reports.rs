@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::state::{Phase, Supervisor, blocking};
 use crate::error::{Context, Error, Result};
-use crate::guest::protocol::{Order, Question, Report};
+use crate::guest::protocol::{Order, Question, Report, Ruling};
 use crate::policy::{Account, Denial, DenialKind};
 use crate::text::Text;
 use crate::trace::{CallId, Ending, Outcome, Posting, Process, Record};
@@ -27,6 +27,7 @@ impl Supervisor {
             self.fail(error);
         }
         self.surveyors.take();
+        self.pausers.take();
         for job in self.all_jobs() {
             job.state
                 .send_modify(|state| (state.cut, state.finished) = (state.cut.or(Some(Outcome::Interrupted)), true));
@@ -68,6 +69,9 @@ impl Supervisor {
                     .send_modify(|state| (state.exit, state.finished) = (Some((ending, usage)), !leftovers));
             }
             Report::Finished { call } => job(call)?.state.send_modify(|state| state.finished = true),
+            Report::Paused(are_still) => {
+                self.pausers.borrow_mut().pop_front().map(|asker| asker.send(are_still));
+            }
             Report::Survey(survey) => {
                 self.clocks.cpu_ms.set(self.clocks.cpu_ms.get().max(survey.cpu_ms));
                 self.surveyors.borrow_mut().pop_front().map(|surveyor| surveyor.send(survey));
@@ -77,6 +81,7 @@ impl Supervisor {
     }
 
     fn record_process(&self, mut process: Process, script: &[u8]) -> Result<()> {
+        let _pin = process.script.as_ref().map(|_| self.pin()).transpose()?;
         if let Some(described) = process.script.as_mut().filter(|described| !script.is_empty() || described.size == 0) {
             described.blob = self.store.put(script).context("cannot store a script")?;
         }
@@ -89,7 +94,7 @@ impl Supervisor {
                 if is_between_calls { &self.between_calls.denials } else { &job.denials }
                     .add(process.pid.max(1), denial);
             }
-            if process.parent.is_none() {
+            if job.state.borrow().launched.is_none() {
                 let launched = match process.denial.as_ref().map(|denial| denial.kind) {
                     None => Ok(()),
                     Some(DenialKind::Budget) => Err(Outcome::OverBudget),
@@ -103,10 +108,15 @@ impl Supervisor {
 
     fn answer(self: &Rc<Self>, question: u64, call: CallId, about: Question) -> Result<()> {
         let this = self.clone();
-        let reply = move |refusal| this.order(&Order::Answer { question, refusal });
+        let reply = move |refusal: Option<Denial>| {
+            this.order(&Order::Answer { question, ruling: refusal.map_or(Ruling::Allow, Ruling::Refuse) })
+        };
         let this = self.clone();
         match about {
             Question::Count { rules, subject } => reply(self.count(call, rules, subject)?),
+            Question::Open { pid, argv, cwd } => {
+                drop(tokio::task::spawn_local(this.perform_for_agent(question, call, pid, argv, cwd)))
+            }
             Question::Space(bytes) => {
                 drop(tokio::task::spawn_local(async move { reply(this.reserve(call, bytes).await) }))
             }

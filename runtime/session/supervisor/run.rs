@@ -35,7 +35,7 @@ impl Ran {
         Self { denials: vec![denial], ..Self::nothing(outcome) }
     }
 
-    fn nothing(outcome: Outcome) -> Self {
+    pub fn nothing(outcome: Outcome) -> Self {
         let (ending, input, output) = (Ending::imposed(outcome), Capture::new(0), [Capture::new(0), Capture::new(0)]);
         Self { ending, usage: Usage::default(), input, output, denials: Vec::new(), failure: None }
     }
@@ -45,7 +45,7 @@ impl Supervisor {
     pub async fn run(self: &Rc<Self>, call: &Call, request: &CallRequest, client: &Channel) -> Ran {
         let most_output = self.header.policy.limits.output.0;
         let most_output = if self.disk.is_overrun() { most_output.min(LEAST_OUTPUT) } else { most_output } as usize;
-        let job = Rc::new(Job::new(call.call, call.argv.clone(), most_output));
+        let job = Rc::new(Job::new(call, most_output));
         self.jobs.send_modify(|jobs| drop(jobs.insert(call.call, job.clone())));
         let (before, deadline) = (self.pressure(), call.timeout.map(|timeout| Instant::now() + timeout.0));
         self.order(&Order::Spawn(Spawn {
@@ -54,6 +54,7 @@ impl Supervisor {
             cwd: call.cwd.clone(),
             env: call.env.clone(),
             terminal: request.terminal,
+            agent: request.agent(),
             largest_file: self.disk.largest_file(),
         }));
 
@@ -66,7 +67,7 @@ impl Supervisor {
             self.until_finished(&job).await;
         }
         let ending = self.judge_limits(&job, before).await;
-        let usage = job.state.borrow().exit.map(|(_, usage)| usage).unwrap_or_default();
+        let usage = job.usage();
         let mut ran = Ran { ending, usage, input: inlet.capture.into_inner(), ..Ran::nothing(Outcome::Interrupted) };
         let mut outlets =
             attended.map_err(|error| ran.failure = Some(error).filter(|_| ending.outcome != Outcome::OverLimit)).ok();
@@ -179,7 +180,7 @@ impl Supervisor {
         self.cut(job, Outcome::Interrupted, None);
     }
 
-    fn timed_out(&self, timeout: crate::policy::Span) -> Denial {
+    pub fn timed_out(&self, timeout: crate::policy::Span) -> Denial {
         let denial = Denial::limit("timeout", format!("the call ran for its timeout of {timeout}"));
         if timeout < self.header.policy.limits.timeout {
             denial.rule("--timeout").hint("give a longer --timeout, or use --background")
@@ -204,7 +205,8 @@ impl Supervisor {
         }
         outlets.iter_mut().zip(&job.output).for_each(|(outlet, capture)| outlet.drain(capture, None));
         // Its end comes after its call's step in the trace.
-        let _ = self.open.subscribe().wait_for(|open| !open.contains_key(&job.call)).await;
+        let _ = self.open.subscribe().wait_for(|open| !open.contains(job.call)).await;
+        let _pin = self.pin();
         match job
             .output
             .each_ref()
@@ -226,7 +228,7 @@ impl Supervisor {
     }
 }
 
-async fn expiry(deadline: Option<Instant>) {
+pub async fn expiry(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => tokio::time::sleep_until(deadline).await,
         None => std::future::pending().await,

@@ -11,14 +11,11 @@ use crate::trace::{Outcome, Record, Standing, Stop};
 impl Supervisor {
     /// Ends every call, takes a last step, and records the stop.
     pub async fn shut_down(&self) -> Result<Box<Standing>> {
-        let jobs = self.all_jobs();
-        jobs.iter().for_each(|job| self.cut(job, Outcome::Interrupted, None));
-        for job in &jobs {
-            self.until_finished(job).await;
-        }
+        self.end_jobs(Outcome::Interrupted, None).await;
         let _ = self.open.subscribe().wait_for(|open| open.is_empty()).await;
         let _ = self.jobs.subscribe().wait_for(|jobs| jobs.is_empty()).await;
-        let is_saved = self.settle().await.is_ok();
+        // A working copy that is halfway through a rollback holds nothing that a step does not.
+        let is_saved = self.session.folders().unsound().exists() || self.settle().await.is_ok();
         let (reason, durably) = match self.phase.borrow().clone() {
             Phase::Stopping { reason, durably } => (reason, durably),
             Phase::Failing(error) => (error.message, false),

@@ -11,13 +11,15 @@ use tokio::sync::{Mutex, Notify, oneshot, watch};
 use super::channel::Channel;
 use super::disk::Disk;
 use super::job::{Denials, Job};
-use crate::error::{Error, Result};
+use super::open::OpenCalls;
+use crate::error::{Context, Error, Result};
 use crate::guest::protocol::{Order, Survey, Wanted};
 use crate::policy::{Denial, Ledger};
 use crate::sandbox::Container;
 use crate::session::Session;
 use crate::session::protocol::Live;
-use crate::store::Store;
+use crate::session::stored::stopped;
+use crate::store::{Pin, Store};
 use crate::text::Text;
 use crate::trace::{CallId, Header, Meters, Outcome, Record, Standing, Writer};
 use crate::workspace::Workspace;
@@ -37,11 +39,12 @@ pub struct Supervisor {
     pub disk: Arc<Disk>,
     /// The calls that have processes.
     pub jobs: watch::Sender<BTreeMap<CallId, Rc<Job>>>,
-    /// The calls that have no step yet, each with the others that have been open beside it.
-    pub open: watch::Sender<BTreeMap<CallId, Vec<CallId>>>,
+    pub open: watch::Sender<OpenCalls>,
     pub between_calls: BetweenCalls,
-    /// Who is waiting for a survey, in the order that they asked.
-    pub surveyors: RefCell<VecDeque<oneshot::Sender<Survey>>>,
+    pub surveyors: Askers<Survey>,
+    pub pausers: Askers<bool>,
+    /// The uid that commands see.
+    pub inner_uid: u32,
     /// Files that were given another name since the last checkpoint.
     pub linked: RefCell<HashSet<Text>>,
     pub clocks: Clocks,
@@ -51,6 +54,9 @@ pub struct Supervisor {
     pub activity: Notify,
     pub phase: watch::Sender<Phase>,
 }
+
+/// Who is waiting for the guest to answer, in the order that they asked.
+pub type Askers<T> = RefCell<VecDeque<oneshot::Sender<T>>>;
 
 /// What jobs have done since their calls ended.
 #[derive(Default)]
@@ -121,6 +127,15 @@ impl Supervisor {
         matches!(*self.phase.borrow(), Phase::Running)
     }
 
+    pub fn check_running(&self) -> Result<()> {
+        if self.is_running() { Ok(()) } else { Err(self.failure().unwrap_or_else(|| stopped(&self.session.name))) }
+    }
+
+    /// See [`Store::pin`].
+    pub fn pin(&self) -> Result<Pin> {
+        self.store.pin().context("cannot lock the store").map_err(|error| self.fail(error))
+    }
+
     pub fn meters(&self) -> Meters {
         let Clocks { before, began, cpu_ms } = &self.clocks;
         let cpu_ms = self.container.cgroups.cpu_time().map_or(cpu_ms.get(), |time| time.as_millis() as u64);
@@ -180,14 +195,27 @@ impl Supervisor {
         }
     }
 
+    /// Cuts every job, and waits for them.
+    pub async fn end_jobs(&self, outcome: Outcome, why: Option<Denial>) {
+        let jobs = self.all_jobs();
+        jobs.iter().for_each(|job| self.cut(job, outcome, why.clone()));
+        for job in &jobs {
+            self.until_finished(job).await;
+        }
+    }
+
     /// Asks the guest about the processes. With none, or no guest, there is nothing to tell.
     pub async fn survey(&self, wanted: Wanted) -> Survey {
         if self.jobs.borrow().values().all(|job| job.is_finished()) {
             return Survey::default();
         }
+        self.ask_guest(&self.surveyors, &Order::Survey(wanted)).await
+    }
+
+    pub async fn ask_guest<T: Default>(&self, askers: &Askers<T>, order: &Order) -> T {
         let (sender, answer) = oneshot::channel();
-        self.surveyors.borrow_mut().push_back(sender);
-        self.order(&Order::Survey(wanted));
+        askers.borrow_mut().push_back(sender);
+        self.order(order);
         let answered = tokio::time::timeout(GUEST_PATIENCE, answer).await;
         answered
             .map_err(|_| self.fail(Error::new("the guest has stopped answering")))

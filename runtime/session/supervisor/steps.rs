@@ -17,14 +17,26 @@ impl Supervisor {
     /// of its own, so that the next call is not blamed for it.
     pub async fn settle(&self) -> Result<Locked> {
         let workspace = self.workspace.clone().lock_owned().await;
-        if !self.open.borrow().is_empty() {
-            return Ok(workspace);
+        if self.open.borrow().calls().next().is_some() {
+            Ok(workspace)
+        } else {
+            self.take_background_step(workspace).await
         }
+    }
+
+    /// Takes a step if anything has changed, or a job has started anything.
+    pub async fn take_background_step(&self, workspace: Locked) -> Result<Locked> {
+        let _pin = self.pin()?;
         let (workspace, checkpoint) = self.checkpoint(workspace).await?;
-        if self.between_calls.has_processes.take() || workspace.tree() != self.trace.borrow().progress().standing.tree {
-            let step =
-                Step { denials: self.between_calls.denials.take(), ..Step::new(Tool::Background, Ending::SUCCESS) };
-            self.record_step(&workspace, checkpoint, step)?;
+        let has_changed =
+            workspace.tree() != self.trace.borrow().progress().standing.tree || !checkpoint.discarded.is_empty();
+        if self.between_calls.has_processes.take() || has_changed {
+            let (denials, overlaps) = (self.between_calls.denials.take(), self.open.borrow().calls().collect());
+            self.record_step(
+                &workspace,
+                checkpoint,
+                Step { denials, overlaps, ..Step::new(Tool::Background, Ending::SUCCESS) },
+            )?;
         }
         Ok(workspace)
     }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::job::Job;
 use super::state::{Supervisor, blocking};
 use crate::guest::protocol::{Survey, Wanted};
-use crate::policy::{Account, Denial, DenialKind};
+use crate::policy::{Account, Denial, DenialKind, Tool};
 use crate::text::command_line;
 use crate::trace::{Ending, Enforcer, Outcome, Record};
 
@@ -64,7 +64,7 @@ impl Supervisor {
             }
             // The kernel does not say whose process it killed, but with one call open there is no doubt whom to tell.
             let has_killed = std::mem::replace(&mut kills, self.container.cgroups.memory_kills()) < kills;
-            let open: Vec<_> = self.open.borrow().keys().filter_map(|&call| self.job(call)).collect();
+            let open: Vec<_> = self.open.borrow().calls().filter_map(|call| self.job(call)).collect();
             if let (true, [only]) = (has_killed, &open[..]) {
                 self.cut(only, Outcome::OverLimit, Some(self.out_of_memory()));
             }
@@ -103,7 +103,7 @@ impl Supervisor {
             self.note_crowding(&self.survey(Wanted::default()).await);
         }
         let (now, limits) = (self.pressure(), &self.header.policy.limits);
-        let is_alone = self.open.borrow().get(&job.call).is_none_or(Vec::is_empty);
+        let is_alone = job.tool != Tool::Agent && self.open.borrow().overlaps(job.call).is_empty();
         let peaked = self.is_held_by("memory", Enforcer::Watchdog)
             && job.state.borrow().exit.is_some_and(|(_, usage)| usage.peak_memory > limits.memory.0);
         let is_disk_over = (self.disk.poll() == 0 || self.disk.is_overrun()) && self.check_disk().await;
@@ -172,7 +172,8 @@ impl Supervisor {
     fn cut_largest(&self, survey: &Survey) {
         let mut by_call = BTreeMap::<_, u64>::new();
         for process in &survey.processes {
-            let total = by_call.entry(process.call).or_default();
+            let total =
+                by_call.entry(if self.job(process.call).is_some() { process.call } else { process.job }).or_default();
             *total = total.saturating_add(process.memory);
         }
         if let Some(job) = by_call.into_iter().max_by_key(|&(_, memory)| memory).and_then(|(call, _)| self.job(call)) {
@@ -196,8 +197,14 @@ impl Supervisor {
     fn enforce_clocks(&self) {
         for job in self.all_jobs() {
             let denial = self.ledger(|ledger| {
-                let spent = [Account::Wall, Account::Cpu].into_iter().find(|clock| ledger.left_of(clock) == Some(0))?;
-                Some(ledger.denial(&spent, command_line(&job.argv), self.session.name.as_str()))
+                // An agent spends its counters without making calls, so it is not left to reach its next one.
+                let binds = |account: &Account| {
+                    matches!(account, Account::Wall | Account::Cpu)
+                        || (job.tool == Tool::Agent && matches!(account, Account::Counter(_)))
+                };
+                let spent =
+                    ledger.budget.0.keys().find(|account| binds(account) && ledger.left_of(account) == Some(0))?;
+                Some(ledger.denial(spent, command_line(&job.argv), self.session.name.as_str()))
             });
             if denial.is_some() {
                 self.cut(&job, Outcome::OverBudget, denial);
@@ -212,11 +219,7 @@ impl Supervisor {
         if !blocking(move || disk.check(unlinked)).await {
             return false;
         }
-        let jobs = self.all_jobs();
-        jobs.iter().for_each(|job| self.cut(job, Outcome::OverLimit, Some(self.out_of_disk())));
-        for job in &jobs {
-            self.until_finished(job).await;
-        }
+        self.end_jobs(Outcome::OverLimit, Some(self.out_of_disk())).await;
         let disk = self.disk.clone();
         blocking(move || disk.settle()).await;
         true

@@ -1,0 +1,58 @@
+//! What an idle session holds, and how fast a trace is read.
+
+use std::time::Duration;
+
+use crate::bench::{Bench, PINFOLD, medians};
+
+/// The sum of a field's values in a `/proc` file.
+fn field(path: &str, key: &str) -> u64 {
+    let text = std::fs::read_to_string(path).unwrap_or_default();
+    text.lines()
+        .filter(|line| line.contains(key))
+        .filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok())
+        .sum()
+}
+
+pub fn idle(bench: &Bench) {
+    let (source, mut processes) = (bench.files("source", 20), Vec::new());
+    for sessions in [1, 200] {
+        while processes.len() < 2 * sessions {
+            let status: serde_json::Value =
+                serde_json::from_str(&bench.output(&source, &[PINFOLD, "start", "--json"])).unwrap();
+            bench.output(
+                &source,
+                &[PINFOLD, "exec", status["session"].as_str().unwrap(), "--", "sh", "-c", "date >new"],
+            );
+            let guest = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", status["pid"])).unwrap();
+            processes.extend([status["pid"].to_string(), guest.trim().to_owned()]);
+        }
+        let total =
+            |file: &str, key: &str| processes.iter().map(|pid| field(&format!("/proc/{pid}/{file}"), key)).sum::<u64>();
+        std::thread::sleep(Duration::from_secs(2));
+        let switches = total("status", "ctxt_switches:");
+        std::thread::sleep(Duration::from_secs(5));
+        let (wake_ups, mebibytes) = (
+            total("status", "ctxt_switches:") - switches,
+            total("smaps_rollup", "Pss:") as f64 / 1024.0 / sessions as f64,
+        );
+        let verdict = if mebibytes <= 3.0 && wake_ups == 0 { "met" } else { "MISSED" };
+        println!(
+            "{:<44}{mebibytes:>7.2} MiB   PSS each, {wake_ups} wake-ups in 5 s (target 3 MiB and none: {verdict})",
+            format!("an idle session, of {sessions}")
+        );
+    }
+}
+
+pub fn log(bench: &Bench) {
+    let source = bench.files("source", 20);
+    let agent = "for i in $(seq 5000); do sh -c '/bin/true; /bin/true; /bin/true; /bin/true'; done";
+    bench.output(&source, &[PINFOLD, "run", "--name", "long", "--agent", "--", "sh", "-c", agent]);
+    let records = std::fs::read_to_string(bench.path("state/sessions/long/trace.jsonl")).unwrap().lines().count();
+    let [took] = medians(5, [&mut || bench.time(&source, &[PINFOLD, "log", "long", "--json"])]);
+    let rate = records as f64 / took.as_secs_f64();
+    let verdict = if rate >= 100_000.0 { "met" } else { "MISSED" };
+    println!(
+        "{:<44}{rate:>11.0}   records a second (target 100000: {verdict})",
+        format!("log --json, {records} records")
+    );
+}

@@ -1,0 +1,28 @@
+//! `pinfold fork`.
+
+use super::{Context, start};
+use crate::error::Result;
+use crate::session::StartOptions;
+
+#[derive(clap::Args)]
+pub struct Args {
+    session: String,
+    /// The step to begin at [default: the last]
+    #[arg(long, value_name = "N")]
+    at: Option<u64>,
+    /// The new session's name
+    #[arg(long, value_name = "NAME")]
+    name: Option<String>,
+    /// A label to add to those of the session
+    #[arg(long, value_name = "KEY=VALUE", value_parser = super::pair)]
+    label: Vec<(String, String)>,
+    #[command(flatten)]
+    view: start::ViewArg,
+}
+
+pub fn fork(context: &Context, args: Args) -> Result<()> {
+    let (name, labels) = (args.name.map(|name| name.parse()).transpose()?, args.label.into_iter().collect());
+    let started =
+        context.home.session(&args.session)?.fork(args.at, &StartOptions { name, labels, ..args.view.options() })?;
+    start::announce(context, &started.session)
+}

@@ -1,0 +1,133 @@
+//! New sessions that begin with another's workspace.
+
+use std::collections::BTreeMap;
+
+use super::launch::{Started, Supervisor, caller};
+use super::{Session, StartOptions};
+use crate::error::{Context, Error, Result};
+use crate::policy::{Policy, Size, WorkspaceRules};
+use crate::sandbox::{self, User};
+use crate::store::TreeId;
+use crate::text::some_of;
+use crate::trace::{CallId, Fork, Header, Origin, Reader, Record, Writer, now};
+
+/// The label of a session that Pinfold makes for a job of its own, and removes again.
+pub(super) const SCRATCH: &str = "pinfold.scratch";
+
+impl Session {
+    /// Starts a session with this one's history up to `step`, its policy, and all that it has spent.
+    pub fn fork(&self, step: Option<u64>, options: &StartOptions) -> Result<Started> {
+        let supervisor = Supervisor::spawn(options.program.as_deref())?;
+        let _pin = self.home.store().pin().context("cannot lock the store")?;
+        let (mut header, standing) = (self.header()?, self.standing()?);
+        let step = step.unwrap_or(standing.step);
+        self.tree_at(step)?;
+        let claim = self.home.claim(options.name.clone(), self.name.as_str())?;
+        (header.session, header.created) = (claim.name().to_string(), now());
+        header.labels.extend(options.labels.clone());
+
+        let mut trace = claim.writer()?;
+        trace.append(&Record::Session(Box::new(header.clone())))?;
+        self.copy_history(step, &mut trace)?;
+        let parent = Origin { session: self.name.to_string(), step };
+        trace.append(&Record::Fork(Fork {
+            caller: caller(&options.via),
+            parent,
+            ledger: standing.ledger,
+            meters: standing.meters,
+        }))?;
+        claim.launch(supervisor, header, User::current()?, options)?.made_last()
+    }
+
+    /// Copies the steps up to `last`, each with its call and its processes.
+    fn copy_history(&self, last: u64, to: &mut Writer) -> Result<()> {
+        let mut open: BTreeMap<CallId, Vec<_>> = BTreeMap::new();
+        for line in Reader::open(&self.trace_path())? {
+            let line = line?;
+            let earlier = match &line.record {
+                Record::Step(step) if step.step > last => break,
+                Record::Step(step) => step.call.and_then(|call| open.remove(&call)).unwrap_or_default(),
+                Record::Call(call) => {
+                    open.insert(call.call, vec![line]);
+                    continue;
+                }
+                Record::Process(process) if let Some(lines) = open.get_mut(&process.call) => {
+                    lines.push(line);
+                    continue;
+                }
+                Record::Session(_) | Record::Start(_) | Record::Stop(_) | Record::Summary(_) | Record::Meters(_) => {
+                    continue;
+                }
+                _ => Vec::new(),
+            };
+            earlier.into_iter().chain([line]).try_for_each(|line| to.append_at(line.time, &line.record))?;
+        }
+        Ok(())
+    }
+
+    /// Starts a session whose step 0 is this one's workspace, with a policy, budget and history of its own.
+    pub fn start_from(&self, options: &StartOptions) -> Result<Started> {
+        let supervisor = Supervisor::spawn(options.program.as_deref())?;
+        let _pin = self.home.store().pin().context("cannot lock the store")?;
+        let (parent, standing, mut policy) = (self.header()?, self.standing()?, options.load_policy()?);
+        let (theirs, ours) = (&parent.policy.workspace, &policy.workspace);
+        let unmet = ours
+            .hide
+            .iter()
+            .chain(&ours.exclude)
+            .filter(|pattern| !theirs.hide.contains(pattern) && !theirs.exclude.contains(pattern));
+        let unmet: Vec<_> = unmet.chain(theirs.show.iter().filter(|pattern| !ours.show.contains(pattern))).collect();
+        if !unmet.is_empty() {
+            return Err(Error::new(format!(
+                "the workspace of {} may have files that this policy keeps out: {}",
+                self.name,
+                some_of(&unmet)
+            ))
+            .hint("use a policy with the same [workspace] table, or start from the source"));
+        }
+        policy.workspace = WorkspaceRules { readonly: ours.readonly, ..theirs.clone() };
+        let cwd =
+            match options.dir.as_ref().map(|dir| dir.canonicalize()).transpose().context("cannot use the folder")? {
+                Some(dir) if !dir.starts_with(parent.source.as_path()) => {
+                    return Err(Error::new(format!("--dir must be inside {}", parent.source)));
+                }
+                dir => dir.map_or(parent.cwd.clone(), Into::into),
+            };
+        let claim = self.home.claim(options.name.clone(), &String::from_utf8_lossy(parent.source.file_name()))?;
+        let header = Header {
+            session: claim.name().to_string(),
+            created: now(),
+            labels: options.labels.clone(),
+            image: sandbox::host_image(
+                parent.image.home.as_path(),
+                parent.source.as_path(),
+                self.home.root(),
+                &policy.filesystem,
+            )?,
+            from: Some(Origin { session: self.name.to_string(), step: standing.step }),
+            tree: standing.tree,
+            cwd,
+            policy,
+            ..parent
+        };
+        claim.launch(supervisor, header, User::current()?, options)?.made_last()
+    }
+
+    /// A session on `tree` in which any program may run.
+    pub(super) fn scratch(&self, header: &Header, tree: TreeId, options: &StartOptions) -> Result<Started> {
+        let supervisor = Supervisor::spawn(options.program.as_deref())?;
+        let mut policy = Policy { filesystem: Default::default(), ..Policy::load("minimal")? };
+        policy.allow("*", "pinfold")?;
+        policy.limits.output = Size(0);
+        let claim = self.home.claim(None, "scratch")?;
+        let labels = [(SCRATCH.into(), self.name.to_string())].into();
+        let header =
+            Header { session: claim.name().to_string(), created: now(), labels, policy, tree, ..header.clone() };
+        claim.launch(
+            supervisor,
+            header,
+            User::current()?,
+            &StartOptions { tied: true, via: options.via.clone(), ..StartOptions::new("") },
+        )
+    }
+}

@@ -1,0 +1,131 @@
+//! Rollback and undo. Each is a step of its own, and so can be taken back.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::launch::caller;
+use super::stored::Access;
+use super::{Session, StartOptions};
+use crate::error::{Context, Error, Result};
+use crate::policy::Tool;
+use crate::store::merge::Conflict;
+use crate::store::{Contents, TreeId};
+use crate::trace::{self, Caller, Ending, FileChange, Header, Record, Step, Writer};
+use crate::workspace;
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Rewind {
+    Rollback { step: u64, tree: TreeId },
+    Undo { step: u64, before: TreeId, after: TreeId },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Rewound {
+    /// The new step.
+    pub step: u64,
+    pub changes: Vec<FileChange>,
+    #[serde(flatten)]
+    pub what: trace::Rewinding,
+}
+
+impl From<Step> for Rewound {
+    fn from(step: Step) -> Self {
+        Self { step: step.step, changes: step.changes, what: step.rewind.unwrap_or_default() }
+    }
+}
+
+impl Session {
+    /// Makes the workspace as it was after `step`.
+    pub fn rollback(&self, step: u64, options: &StartOptions) -> Result<Rewound> {
+        self.rewind(Rewind::Rollback { step, tree: self.tree_at(step)? }, options)
+    }
+
+    /// Takes back `step` alone.
+    pub fn undo(&self, step: u64, options: &StartOptions) -> Result<Rewound> {
+        let earlier = step.checked_sub(1).ok_or_else(|| Error::new("step 0 is the start, and can't be undone"))?;
+        self.rewind(Rewind::Undo { step, after: self.tree_at(step)?, before: self.tree_at(earlier)? }, options)
+    }
+
+    fn rewind(&self, rewind: Rewind, options: &StartOptions) -> Result<Rewound> {
+        let began = Instant::now();
+        let mut trace = loop {
+            match self.access()? {
+                Access::Running(mut client) => return client.rewind(rewind, &options.via),
+                Access::Stopped(lock) => {
+                    let trace = Writer::open(&self.trace_path(), lock)?;
+                    if !trace.progress().standing.unsaved {
+                        break trace;
+                    }
+                }
+            }
+            // What a crash left in the working copy becomes a step first, or it would be lost.
+            self.resume(options)?.stop(false)?;
+        };
+        let (header, standing) = (self.header()?, trace.progress().standing.clone());
+        let contents = self.contents(&header)?;
+        let (store, _pin) = (&contents.store, contents.store.pin().context("cannot lock the store")?);
+        let tree = rewind.target(&contents, &header, standing.tree)?;
+        let step = store.root_of(standing.tree).and_then(|current| {
+            let root = store.root_of(tree)?;
+            let changes = store.changes(&current, &root)?.iter().map(FileChange::from).collect();
+            store.sync()?;
+            let step = rewind.step(caller(&options.via), began.elapsed());
+            Ok(Step {
+                step: standing.step + 1,
+                changes,
+                tree,
+                content: root.content().2,
+                meters: standing.meters,
+                ..step
+            })
+        });
+        let step = step.context("cannot read the step")?;
+        trace.amend([Record::Step(Box::new(step.clone()))])?;
+        Ok(step.into())
+    }
+}
+
+impl Rewind {
+    /// The tree to go to from `current`.
+    pub(super) fn target(self, contents: &Contents, header: &Header, current: TreeId) -> Result<TreeId> {
+        match self {
+            Self::Rollback { tree, .. } => Ok(tree),
+            Self::Undo { step, before, after } => workspace::undone(contents, header, [before, after, current])
+                .context("cannot work out the undo")?
+                .map_err(|conflicts| {
+                    conflict_error(
+                        format!("step {step} can't be undone, because later steps changed the same things"),
+                        conflicts,
+                    )
+                    .hint(format!(
+                        "undo those first, or go back with `pinfold rollback {} {}`",
+                        header.session,
+                        step - 1
+                    ))
+                }),
+        }
+    }
+
+    pub(super) fn step(self, caller: Caller, took: Duration) -> Step {
+        let (tool, target) = match self {
+            Self::Rollback { step, .. } => (Tool::Rollback, step),
+            Self::Undo { step, .. } => (Tool::Undo, step),
+        };
+        let rewind = Some(trace::Rewinding { target, caller, ..Default::default() });
+        Step { rewind, duration_ms: took.as_micros() as f64 / 1000.0, ..Step::new(tool, Ending::SUCCESS) }
+    }
+}
+
+pub(super) fn conflict_error(heading: String, conflicts: Vec<Conflict>) -> Error {
+    const SHOWN: usize = 50;
+    let lines: String = conflicts
+        .iter()
+        .take(SHOWN)
+        .map(|conflict| format!("\n  conflict: {}: {}", conflict.path, conflict.reason))
+        .collect();
+    let more =
+        Some(conflicts.len().saturating_sub(SHOWN)).filter(|&more| more > 0).map(|more| format!("\n  and {more} more"));
+    let error = Error::declined(format!("{heading}; nothing was changed{lines}{}", more.unwrap_or_default()));
+    Error { conflicts: conflicts.into_iter().map(|conflict| conflict.path).collect(), ..error }
+}

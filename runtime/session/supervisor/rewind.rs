@@ -1,0 +1,59 @@
+//! Rollback and undo in a running session.
+
+use tokio::time::Instant;
+
+use super::state::{Supervisor, blocking};
+use super::steps::Locked;
+use crate::error::{Context, Error, Result};
+use crate::guest::protocol::Order;
+use crate::session::rewind::{Rewind, Rewound};
+use crate::store::TreeId;
+use crate::trace::{Caller, Outcome, Step};
+use crate::workspace::Checkpoint;
+
+impl Supervisor {
+    pub async fn rewind(&self, rewind: Rewind, caller: Caller) -> Result<Rewound> {
+        let (began, _pin) = (Instant::now(), self.pin()?);
+        let workspace = self.workspace.clone().lock_owned().await;
+        self.check_running()?;
+        let jobs: Vec<_> = self.all_jobs().iter().filter(|job| job.agent.is_none()).map(|job| job.call).collect();
+        // A job that can't be held still, because a debugger has it, can't be allowed to go on writing.
+        let is_paused = jobs.is_empty() || self.ask_guest(&self.pausers, &Order::Pause).await;
+        let go_on = || self.order(&Order::Resume);
+        if !is_paused {
+            go_on();
+            self.end_jobs(Outcome::Interrupted, None).await;
+        }
+        let step = async {
+            // What has been written up to now is a step too, so that it can be returned to.
+            let workspace = self.take_background_step(workspace).await?;
+            let (header, contents, current) = (self.header.clone(), workspace.contents().clone(), workspace.tree());
+            let target = blocking(move || rewind.target(&contents, &header, current)).await?;
+            let (workspace, checkpoint) = self.move_to(workspace, target).await?;
+            let mut step = rewind.step(caller, began.elapsed());
+            step.rewind
+                .iter_mut()
+                .for_each(|what| *if is_paused { &mut what.paused } else { &mut what.ended } = jobs.clone());
+            let step = self.record_step(&workspace, checkpoint, step)?;
+            std::fs::remove_file(self.session.folders().unsound()).context("cannot finish the rollback")?;
+            Ok(step)
+        };
+        let step: Result<Step> = step.await;
+        go_on();
+        step.map(Rewound::from)
+    }
+
+    async fn move_to(&self, mut workspace: Locked, target: TreeId) -> Result<(Locked, Checkpoint)> {
+        // Until the step is recorded, a crash leaves a working copy that is neither tree.
+        std::fs::write(self.session.folders().unsound(), "").context("cannot begin the rollback")?;
+        let disk = self.disk.clone();
+        let (workspace, moved) = blocking(move || {
+            let moved = workspace.move_to(target, &*disk);
+            (workspace, moved)
+        })
+        .await;
+        let checkpoint =
+            moved.map_err(|cause| self.fail(Error::new(format!("cannot rewrite the workspace: {cause}"))))?;
+        Ok((workspace, checkpoint))
+    }
+}

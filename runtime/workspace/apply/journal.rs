@@ -1,0 +1,304 @@
+//! Makes a merge's edits in the source, all of them or none.
+//!
+//! Everything new is first written to a staging folder, so a full disk stops it before the source is
+//! touched. Then each edit is two renames: what is there goes to `old-N` in the staging folder, and
+//! `new-N` takes its place. Which of those two exist says how far it got, and how to go back.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Gid, Mode, Stat, StatxFlags, Uid, renameat};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::target::{SourceTarget, Stamp};
+use crate::store::merge::{Edit, Present};
+use crate::store::{Contents, Id, Kind, copy_and_hash};
+use crate::sys::fs;
+use crate::sys::lock::Lock;
+use crate::sys::process::{self, CloneFlags};
+use crate::text::Text;
+use crate::workspace::workers::Workers;
+
+/// Past this many files, one sync of the file system beats a sync of each.
+const MOST_SYNCED_SINGLY: usize = 32;
+
+/// The right to write to one source, and the record of a write that is under way.
+pub struct Journal {
+    folder: PathBuf,
+    lock: Lock,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Places {
+    source: Text,
+    staging: Text,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Move {
+    path: Text,
+    old: Option<Stamp>,
+    new: Option<Stamp>,
+    /// For a folder that stays: its mode before and after.
+    modes: Option<(u32, u32)>,
+}
+
+impl Journal {
+    /// Waits for any other write to `source`. `journals` is a folder in the state folder.
+    pub fn lock(journals: &Path, source: &Path) -> io::Result<Self> {
+        let folder = journals.join(format!("{:.32}", Id::of(&Text::from(source))));
+        Ok(Self { lock: Lock::take(&folder.with_extension("lock"))?, folder })
+    }
+
+    /// The journals of writes that were cut short. One that is being finished is waited for.
+    pub fn unfinished(journals: &Path) -> impl Iterator<Item = Self> {
+        let folders = std::fs::read_dir(journals)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
+            .filter(|path| path.extension().is_none());
+        folders.filter_map(|folder| {
+            let path = folder.with_extension("lock");
+            let lock =
+                if folder.join("moves").exists() { Lock::take(&path).ok()? } else { Lock::try_take(&path).ok()?? };
+            Some(Self { lock, folder })
+        })
+    }
+
+    /// Makes the edits. `receipt` is handed back by [`Self::settle`] if this process dies once they are made.
+    pub fn write(
+        &self,
+        target: &SourceTarget,
+        contents: &Contents,
+        edits: &[Edit],
+        receipt: &impl Serialize,
+    ) -> io::Result<()> {
+        std::fs::create_dir(&self.folder)?;
+        let staging_path = self.staging_for(target)?;
+        self.save("places", &Places { source: target.path.as_path().into(), staging: staging_path.as_path().into() })?;
+        rustix::fs::mkdir(&staging_path, Mode::RWXU)?;
+        let staging = fs::open_trusted_folder(&staging_path)?;
+        let syncs_each = edits.len() <= MOST_SYNCED_SINGLY;
+        let (seen, root) = (&*target.seen.borrow(), rustix::fs::fstat(&target.root)?);
+        let moves = Workers::new().map(edits.iter().enumerate().collect(), |(index, edit)| {
+            let mut owners = edit.path.as_path().ancestors().filter_map(|path| seen.get(&Text::from(path)));
+            stage(
+                staging.as_fd(),
+                contents,
+                index,
+                edit,
+                seen.get(&edit.path),
+                owners.next().unwrap_or(&root),
+                syncs_each,
+            )
+        })?;
+        if syncs_each {
+            rustix::fs::fsync(&staging)?
+        } else {
+            rustix::fs::syncfs(&staging)?
+        }
+        self.save("receipt", receipt)?;
+        self.save("moves", &moves)?;
+
+        let commit = || {
+            let made = moves.iter().enumerate().try_for_each(|(index, one)| {
+                one.make(target.root.as_fd(), staging.as_fd(), index)
+                    .map_err(|error| io::Error::other(format!("{}: {error}", one.path)))
+            });
+            let synced = made.and_then(|()| match syncs_each {
+                true => moves
+                    .iter()
+                    .filter_map(|one| fs::open_folder(&target.root, &one.path.parent()).ok())
+                    .try_for_each(|folder| File::from(folder).sync_all()),
+                false => Ok(rustix::fs::syncfs(&staging)?),
+            });
+            synced.and_then(|()| self.save("done", &())).or_else(|error| self.take_back().and(Err(error)))
+        };
+        self.out_of_reach_of_signals(&[target.root.as_fd(), staging.as_fd()], commit)
+    }
+
+    /// If the last write was cut short, puts the source back as it was. If it was complete, returns its receipt.
+    pub fn settle<R: DeserializeOwned>(&self) -> io::Result<Option<R>> {
+        if self.folder.join("done").exists() { self.load("receipt") } else { self.take_back().map(|()| None) }
+    }
+
+    /// Forgets a write that has been settled.
+    pub fn close(&self) -> io::Result<()> {
+        let places: Option<Places> = self.load("places")?;
+        // First, or a later recovery would take the missing staging folder for edits that were made.
+        fs::remove_path(&self.folder.join("moves"))?;
+        places.iter().try_for_each(|places| fs::remove_path(places.staging.as_path()))?;
+        fs::remove_path(&self.folder)
+    }
+
+    fn take_back(&self) -> io::Result<()> {
+        let (Some(places), Some(moves)) = (self.load::<Places>("places")?, self.load::<Vec<Move>>("moves")?) else {
+            return Ok(());
+        };
+        let Ok(root) = fs::open_trusted_folder(places.source.as_path()) else { return Ok(()) };
+        let staging = fs::open_trusted_folder(places.staging.as_path())?;
+        moves
+            .iter()
+            .enumerate()
+            .rev()
+            .try_for_each(|(index, one)| one.take_back(root.as_fd(), staging.as_fd(), index))?;
+        Ok(rustix::fs::syncfs(root)?)
+    }
+
+    /// Runs `commit` in a process of its own, so that killing this one does not leave the source half done.
+    fn out_of_reach_of_signals(&self, needed: &[BorrowedFd], commit: impl Fn() -> io::Result<()>) -> io::Result<()> {
+        let (mut failure, mut report) = io::pipe()?;
+        let report_fd: OwnedFd = report.try_clone()?.into();
+        let keep: Vec<_> = needed.iter().copied().chain([self.lock.0.as_fd(), report_fd.as_fd()]).collect();
+        let child = process::fork(CloneFlags::empty(), &keep, || {
+            let _ = rustix::process::setsid();
+            let _ = nix::sys::signal::SigSet::all().thread_block();
+            commit().map_or_else(
+                |error| rustix::io::write(&report_fd, error.to_string().as_bytes()).map_or(1, |_| 1),
+                |()| 0,
+            )
+        });
+        // A program with threads can't fork, and relies on the journal alone.
+        let Ok(child) = child else { return commit() };
+        drop(keep);
+        report.flush()?;
+        drop((report, report_fd));
+        let message = io::read_to_string(&mut failure)?;
+        process::wait(child.as_raw_pid(), 0);
+        match self.folder.join("done").exists() {
+            true => Ok(()),
+            false => Err(io::Error::other(if message.is_empty() { "it was killed" } else { &message })),
+        }
+    }
+
+    /// A rename can't cross mounts. The state folder is best, since nothing shows in the source meanwhile.
+    fn staging_for(&self, target: &SourceTarget) -> io::Result<PathBuf> {
+        let mount = |path: &Path| {
+            rustix::fs::statx(rustix::fs::CWD, path, AtFlags::empty(), StatxFlags::MNT_ID)
+                .map(|found| found.stx_mnt_id)
+                .ok()
+        };
+        let candidates = [self.folder.clone(), target.path.join(".git")];
+        let parent =
+            candidates.iter().find(|path| path.is_dir() && !path.is_symlink() && mount(path) == mount(&target.path));
+        Ok(parent.unwrap_or(&target.path).join(format!(".pinfold-apply-{}", fs::random_hex(8)?)))
+    }
+
+    fn save(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
+        let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
+        draft.write_all(&serde_json::to_vec(value)?)?;
+        draft.persist(self.folder.join(name))?.sync_all()?;
+        File::open(&self.folder)?.sync_all()
+    }
+
+    /// A file that a power cut left empty was never relied on.
+    fn load<T: DeserializeOwned>(&self, name: &str) -> io::Result<Option<T>> {
+        match std::fs::read(self.folder.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            bytes => Ok(Some(bytes?)
+                .filter(|bytes| !bytes.is_empty())
+                .map(|bytes| serde_json::from_slice(&bytes))
+                .transpose()?),
+        }
+    }
+}
+
+/// Writes `new-N`. It gets the owner of what it replaces, or of the folder above, and never a set-id bit.
+fn stage(
+    staging: BorrowedFd,
+    contents: &Contents,
+    index: usize,
+    edit: &Edit,
+    old: Option<&Stat>,
+    owner: &Stat,
+    sync: bool,
+) -> io::Result<Move> {
+    let (path, name) = (edit.path.clone(), format!("new-{index}"));
+    let old = old.filter(|_| edit.before.is_some()).map(Stamp::of);
+    let Some(entry) = &edit.after else { return Ok(Move { path, old, new: None, modes: None }) };
+    match &entry.kind {
+        Kind::Folder(_) => {
+            // Its owner must be able to put things in it.
+            let mode = entry.mode & 0o777 | 0o700;
+            if let Some(Present::Folder { mode: before }) = edit.before {
+                return Ok(Move { path, old: None, new: None, modes: Some((before, before & !0o777 | mode)) });
+            }
+            rustix::fs::mkdirat(staging, &name, Mode::RWXU)?;
+            rustix::fs::chmodat(staging, &name, Mode::from(mode), AtFlags::empty())?;
+        }
+        Kind::Link(target) => rustix::fs::symlinkat(&target[..], staging, &name)?,
+        Kind::File { blob, size } => {
+            let file = fs::create_file(staging, name.as_bytes())?;
+            if copy_and_hash(&contents.open(&path, *blob, *size)?, *size, &file)? != (*blob, *size) {
+                return Err(io::Error::other(format!("the stored content of {path} is damaged")));
+            }
+            rustix::fs::fchmod(&file, Mode::from(entry.mode & 0o777))?;
+            if sync {
+                file.sync_all()?;
+            }
+        }
+    }
+    // Only root can give a file away, but anyone can keep its group.
+    let uid = rustix::process::geteuid().is_root().then(|| Uid::from_raw(owner.st_uid));
+    let _ = rustix::fs::chownat(staging, &name, uid, Some(Gid::from_raw(owner.st_gid)), AtFlags::SYMLINK_NOFOLLOW);
+    Ok(Move { path, old, new: stamp(staging, name.as_bytes())?, modes: None })
+}
+
+fn stamp(folder: impl AsFd, name: &[u8]) -> io::Result<Option<Stamp>> {
+    Ok(fs::stat(folder, name)?.as_ref().map(Stamp::of))
+}
+
+/// Whether this is exactly what was expected, and if it is a folder, empty.
+fn is_as_expected(folder: BorrowedFd, name: &[u8], expected: Option<Stamp>) -> io::Result<bool> {
+    Ok(stamp(folder, name)? == expected
+        && (!expected.is_some_and(Stamp::is_folder) || fs::list(fs::open_folder(folder, name)?)?.is_empty()))
+}
+
+impl Move {
+    fn make(&self, root: BorrowedFd, staging: BorrowedFd, index: usize) -> io::Result<()> {
+        let (parent, name) = (fs::open_folder(root, &self.path.parent())?, self.path.file_name());
+        if let Some((_, mode)) = self.modes {
+            return Ok(rustix::fs::fchmod(fs::open_folder(parent, name)?, Mode::from(mode))?);
+        }
+        let changed = || io::Error::other("it changed while it was being applied; try again");
+        // Checked once it is out of the way, where nobody can change it any more.
+        if self.old.is_some() {
+            let old = format!("old-{index}");
+            renameat(&parent, name, staging, &old)?;
+            is_as_expected(staging, old.as_bytes(), self.old)?.then_some(()).ok_or_else(changed)?;
+        }
+        if self.new.is_some() {
+            is_as_expected(parent.as_fd(), name, None)?.then_some(()).ok_or_else(changed)?;
+            renameat(staging, format!("new-{index}"), &parent, name)?;
+        }
+        Ok(())
+    }
+
+    /// What the user has changed since is theirs, and stays.
+    fn take_back(&self, root: BorrowedFd, staging: BorrowedFd, index: usize) -> io::Result<()> {
+        let (old, new, name) = (format!("old-{index}"), format!("new-{index}"), self.path.file_name());
+        let has_old = stamp(staging, old.as_bytes())?.is_some();
+        let parent = match fs::open_folder(root, &self.path.parent()) {
+            Err(error) if fs::is_gone(&error) => return Ok(()),
+            parent => parent?,
+        };
+        if let Some((mode, _)) = self.modes {
+            return fs::open_folder(parent, name)
+                .map_or(Ok(()), |folder| Ok(rustix::fs::fchmod(folder, Mode::from(mode))?));
+        }
+        if self.new.is_some()
+            && stamp(staging, new.as_bytes())?.is_none()
+            && is_as_expected(parent.as_fd(), name, self.new)?
+        {
+            renameat(&parent, name, staging, &new)?;
+        }
+        if has_old && stamp(&parent, name)?.is_none() {
+            renameat(staging, &old, &parent, name)?;
+        }
+        Ok(())
+    }
+}
