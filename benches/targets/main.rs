@@ -10,8 +10,10 @@ mod workloads;
 
 use bench::Bench;
 
-/// Each group's name, and whether it runs when none is named.
-const GROUPS: [(&str, bool, fn(&Bench)); 9] = [
+/// Its name, and whether it runs when none is named.
+type Group = (&'static str, bool, fn(&Bench));
+
+const GROUPS: [Group; 9] = [
     ("run", true, calls::run),
     ("exec", true, calls::exec),
     ("edit", true, history::edit_and_rollback),

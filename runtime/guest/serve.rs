@@ -99,18 +99,18 @@ struct Guest<'a> {
     jobs: BTreeMap<CallId, Job>,
     asked: HashMap<u64, Asked>,
     last_question: u64,
-    behind_siblings: Vec<Box<Exec>>,
+    behind_siblings: Vec<Exec>,
     /// Later commands of a pipeline whose first is being admitted.
-    behind_openings: Vec<Box<Exec>>,
+    behind_openings: Vec<Exec>,
     agent_calls: AgentCalls,
     pause: Option<Pause>,
 }
 
 /// A syscall that waits for the supervisor's answer.
 enum Asked {
-    Exec(Box<Exec>),
+    Exec(Exec),
     /// One that would begin an agent's call.
-    Opening(Box<Exec>),
+    Opening(Exec),
     Other(CallId, Notification),
 }
 
@@ -287,7 +287,7 @@ impl Guest<'_> {
     }
 
     /// Works out which call an exec belongs to, which in an agent may be a new one.
-    fn assign(&mut self, mut exec: Box<Exec>) {
+    fn assign(&mut self, mut exec: Exec) {
         let Some(agent) = self.jobs.get(&exec.job).and_then(|job| job.agent) else { return self.judge(exec) };
         let pid = exec.held.tid;
         exec.call = census::member(pid).map_or(exec.job, |member| member.call);
@@ -302,7 +302,7 @@ impl Guest<'_> {
         self.ask(exec.job, Question::Open { pid, argv: exec.argv.clone(), cwd }, Asked::Opening(exec));
     }
 
-    fn begin_call(&mut self, mut exec: Box<Exec>, call: CallId) {
+    fn begin_call(&mut self, mut exec: Exec, call: CallId) {
         let pipeline =
             exec.group().filter(|_| self.jobs.get(&exec.job).is_some_and(|job| job.agent == Some(Agent::Shell)));
         if self.agent_calls.begin(&mut self.gate.tracer, exec.job, call, exec.held.tid, pipeline) {
@@ -337,21 +337,21 @@ impl Guest<'_> {
         std::mem::take(&mut self.behind_openings).into_iter().for_each(|exec| self.assign(exec));
     }
 
-    fn judge(&mut self, exec: Box<Exec>) {
+    fn judge(&mut self, exec: Exec) {
         let waiting =
             self.jobs.get(&exec.job).and_then(Job::listener).and_then(|listener| self.gate.judge(listener, exec));
         self.park(waiting);
     }
 
-    fn release(&mut self, exec: Box<Exec>) {
+    fn release(&mut self, exec: Exec) {
         let waiting =
             self.jobs.get(&exec.job).and_then(Job::listener).and_then(|listener| self.gate.release(listener, exec));
         self.park(waiting);
     }
 
-    fn refuse(&mut self, exec: Box<Exec>, denial: Denial) {
+    fn refuse(&mut self, exec: Exec, denial: Denial) {
         if let Some(listener) = self.jobs.get(&exec.job).and_then(Job::listener) {
-            self.gate.refuse(listener, *exec, Decision::Deny, denial);
+            self.gate.refuse(listener, exec, Decision::Deny, denial);
         }
     }
 

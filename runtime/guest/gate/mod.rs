@@ -66,10 +66,10 @@ impl Exec {
 
 /// An exec that can't go on yet.
 pub enum Waiting {
-    ForSupervisor(Box<Exec>, Question),
+    ForSupervisor(Exec, Question),
     /// Another thread of its process is in the middle of an exec, which waits for every traced
     /// thread to be reaped while it holds the lock that seizing needs.
-    ForSibling(Box<Exec>),
+    ForSibling(Exec),
 }
 
 impl<'a> Gate<'a> {
@@ -90,20 +90,12 @@ impl<'a> Gate<'a> {
     }
 
     /// Finds out what a held exec would run. One that would fail anyway is failed here.
-    pub fn look(&mut self, job: CallId, listener: &Listener, held: Notification, at: bool) -> Option<Box<Exec>> {
+    pub fn look(&mut self, job: CallId, listener: &Listener, held: Notification, at: bool) -> Option<Exec> {
         let (argv, attempt) = self
             .examine(&held, at)
             .inspect_err(|error| drop(listener.fail(&held, error.raw_os_error().unwrap_or(libc::EACCES))))
             .ok()?;
-        Some(Box::new(Exec {
-            job,
-            call: job,
-            held,
-            argv,
-            attempt,
-            place: self.lineage.place(job, held.tid),
-            rule: None,
-        }))
+        Some(Exec { job, call: job, held, argv, attempt, place: self.lineage.place(job, held.tid), rule: None })
     }
 
     /// Whether an exec that an agent makes outside any call begins one. The agent's own process may
@@ -122,14 +114,14 @@ impl<'a> Gate<'a> {
         !self.seized.is_empty()
     }
 
-    pub fn judge(&mut self, listener: &Listener, mut exec: Box<Exec>) -> Option<Waiting> {
+    pub fn judge(&mut self, listener: &Listener, mut exec: Exec) -> Option<Waiting> {
         if let Some(reason) = exec.attempt.unknowable {
-            self.refuse(listener, *exec, Decision::Deny, unchecked(reason));
+            self.refuse(listener, exec, Decision::Deny, unchecked(reason));
             return None;
         }
         if let Some((verdict, program)) = self.refusal(&exec.attempt) {
             let denial = verdict.denial(program, String::new())?;
-            self.refuse(listener, *exec, verdict.decision(), denial);
+            self.refuse(listener, exec, verdict.decision(), denial);
             return None;
         }
         if exec.attempt.expected.is_none() {
@@ -146,7 +138,7 @@ impl<'a> Gate<'a> {
     }
 
     /// Lets an allowed exec go on, under watch.
-    pub fn release(&mut self, listener: &Listener, exec: Box<Exec>) -> Option<Waiting> {
+    pub fn release(&mut self, listener: &Listener, exec: Exec) -> Option<Waiting> {
         let tid = exec.held.tid;
         let is_sibling =
             |other: &i32| *other != tid && std::fs::exists(format!("/proc/{tid}/task/{other}")).unwrap_or(false);
@@ -157,13 +149,13 @@ impl<'a> Gate<'a> {
             let _ = listener.proceed(&exec.held);
             // If the exec fails there is no exec stop, and this one takes its place.
             let _ = ptrace::interrupt(tid);
-            self.seized.insert(tid, *exec);
+            self.seized.insert(tid, exec);
         } else if self.setup.commands.debug {
             // A debugger has it already.
             let _ = listener.proceed(&exec.held);
-            self.record(*exec, tid, Decision::Allow, None);
+            self.record(exec, tid, Decision::Allow, None);
         } else {
-            self.refuse(listener, *exec, Decision::Deny, unchecked("the process could not be held for checking"));
+            self.refuse(listener, exec, Decision::Deny, unchecked("the process could not be held for checking"));
         }
         None
     }
