@@ -2,6 +2,7 @@
 //! that it enforces, and records every action. Start at [`session::Home`].
 
 pub mod cli;
+mod egress;
 pub mod error;
 mod guest;
 pub mod policy;

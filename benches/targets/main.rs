@@ -13,13 +13,14 @@ use bench::Bench;
 /// Its name, and whether it runs when none is named.
 type Group = (&'static str, bool, fn(&Bench));
 
-const GROUPS: [Group; 9] = [
+const GROUPS: [Group; 10] = [
     ("run", true, calls::run),
     ("exec", true, calls::exec),
     ("edit", true, history::edit_and_rollback),
     ("start", true, history::start_and_fork),
     ("loop", true, workloads::exec_loop),
     ("output", true, workloads::output),
+    ("download", true, workloads::download),
     ("build", false, workloads::build),
     ("idle", true, footprint::idle),
     ("log", true, footprint::log),

@@ -1,5 +1,6 @@
 //! The same work inside a session and outside.
 
+use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 
 use crate::bench::{Bench, PINFOLD, Target, medians, row};
@@ -31,4 +32,36 @@ pub fn build(bench: &Bench) {
     bench.output(env!("CARGO_MANIFEST_DIR").as_ref(), &["git", "clone", "-q", ".", source.to_str().unwrap()]);
     let script = "rm -rf target; cargo test --offline --lib --target-dir target";
     compare(bench, &source, "this project: a clean build and its unit tests", script, 3, Target::AtMost(1.05));
+}
+
+/// From a server on loopback, which is the hardest case: nothing but the proxy can be the slow part.
+pub fn download(bench: &Bench) {
+    const BYTES: usize = 1_000_000_000;
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let host = listener.local_addr().unwrap().to_string();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
+            write!(client, "HTTP/1.1 200 OK\r\nContent-Length: {BYTES}\r\n\r\n").unwrap();
+            let piece = vec![b'x'; BYTES / 1000];
+            (0..1000).for_each(|_| client.write_all(&piece).unwrap());
+        }
+    });
+    let source = bench.files("source", 20);
+    let session = bench.output(&source, &[PINFOLD, "start", "--allow-host", &host]);
+    let status: serde_json::Value =
+        serde_json::from_str(&bench.output(&source, &[PINFOLD, "status", "--json", &session])).unwrap();
+    let peak = || bench.output(&source, &["sed", "-n", "s/VmHWM:\\s*//p", &format!("/proc/{}/status", status["pid"])]);
+    let (before, curl) = (peak(), ["curl", "-fsS", "-o", "/dev/null", &host]);
+    for (what, option) in [
+        ("1 GB through a tunnel, as for HTTPS", "--proxytunnel"),
+        ("1 GB of plain HTTP through the proxy", "--no-proxytunnel"),
+    ] {
+        let through = [&[PINFOLD, "exec", &session, "--"], &curl[..], &[option]].concat();
+        let direct = [&curl[..], &["--noproxy", "*"]].concat();
+        let [inside, outside] =
+            medians(7, [&mut || bench.time(&source, &through), &mut || bench.time(&source, &direct)]);
+        row(what, inside, "curl, direct", outside, Target::AtMost(2.0));
+    }
+    println!("the supervisor's peak memory: {before} before, {} after", peak());
 }

@@ -18,6 +18,9 @@ pub struct Args {
     /// Bring this ignored file or folder too. It is relative to the source's root, as `diff` prints it
     #[arg(long, value_name = "PATH")]
     include: Vec<PathBuf>,
+    /// Bring what earlier applies brought too, for a source that has lost it
+    #[arg(long, conflicts_with = "branch")]
+    again: bool,
     /// Say what would change, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -30,10 +33,11 @@ pub fn apply(context: &Context, args: Args) -> Result<()> {
     let session = context.home.session(&args.session)?;
     let header = session.header()?;
     let include = args.include.iter().map(|path| within(header.source.as_path(), path)).collect::<Result<_>>()?;
-    let options = ApplyOptions { include, dry_run: args.dry_run, force: args.force, via: "cli".into() };
+    let options =
+        ApplyOptions { include, dry_run: args.dry_run, again: args.again, force: args.force, via: "cli".into() };
     let applied = match &args.branch {
         Some(branch) => session.apply_to_branch(branch, &options, &start::own_options())?,
-        None => session.apply(&options)?,
+        None => session.apply(&options, &start::own_options())?,
     };
     if context.json {
         Out::new().json(&applied)
@@ -62,7 +66,7 @@ fn report(context: &Context, header: &Header, applied: &Applied) {
     }
     if !applied.withheld.is_empty() {
         note(format_args!(
-            "left out changes to files that are hidden, excluded or in another repository: {}",
+            "left out changes to files that are hidden, excluded, protected or in another repository: {}",
             some_of(&applied.withheld)
         ));
     }
@@ -78,7 +82,7 @@ fn report(context: &Context, header: &Header, applied: &Applied) {
     note(match (&applied.branch, &applied.commit) {
         (Some(branch), Some(commit)) => format!("the branch {branch} is at {commit:.12}; your checkout is untouched"),
         (Some(branch), None) => format!("would bring {changes} to the branch {branch}"),
-        _ if applied.changes.is_empty() => "nothing new to apply".into(),
+        _ if applied.changes.is_empty() => "nothing new to apply; --again brings what was applied before".into(),
         _ => format!("{} {changes} to {source}", if applied.dry_run { "would apply" } else { "applied" }),
     });
 }

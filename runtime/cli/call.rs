@@ -42,8 +42,8 @@ pub fn request(context: &Context, action: Action) -> CallRequest {
     CallRequest { stream: !context.json, via: "cli".into(), ..CallRequest::new(action) }
 }
 
-pub fn make(client: &mut Client, request: CallRequest) -> Result<Made> {
-    let (answer, kept) = relay::relay(client, request)?;
+pub fn make(context: &Context, client: &mut Client, request: CallRequest) -> Result<Made> {
+    let (answer, kept) = relay::relay(&context.home, client, request)?;
     Ok(Made { session: client.name().to_string(), answer, kept })
 }
 

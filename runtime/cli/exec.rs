@@ -61,7 +61,7 @@ pub fn exec(context: &Context, args: Args) -> Result<u8> {
         request = CallRequest { background: true, terminal: None, has_input: false, ..request };
     }
     let mut client = context.home.session(&args.session)?.connect()?;
-    let made = call::make(&mut client, request)?;
+    let made = call::make(context, &mut client, request)?;
     let status = made.report(context);
     if made.answer.has_job && !context.json {
         let (name, job) = (client.name(), made.answer.call);

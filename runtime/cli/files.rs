@@ -42,5 +42,5 @@ pub fn edit(context: &Context, EditArgs { file, old, new, all }: EditArgs) -> Re
 
 fn make(context: &Context, session: &str, action: Action) -> Result<u8> {
     let request = CallRequest { has_input: matches!(action, Action::Write(_)), ..call::request(context, action) };
-    Ok(call::make(&mut context.home.session(session)?.connect()?, request)?.report(context))
+    Ok(call::make(context, &mut context.home.session(session)?.connect()?, request)?.report(context))
 }

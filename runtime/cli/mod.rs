@@ -1,6 +1,7 @@
 //! The command line: one short file for each command, over the session client.
 
 mod apply;
+mod approvals;
 mod budget;
 mod call;
 mod diff;
@@ -13,6 +14,8 @@ mod jobs;
 mod log;
 mod ls;
 mod output;
+mod policy;
+mod prompt;
 mod relay;
 mod resume;
 mod rewind;
@@ -93,6 +96,14 @@ enum Command {
     Charge(budget::Args),
     /// Add to a session's budget
     Extend(budget::Args),
+    /// List the commands that wait for a person's answer
+    Approvals(approvals::ListArgs),
+    /// Let a waiting command run
+    Approve(approvals::AnswerArgs),
+    /// Refuse a waiting command
+    Deny(approvals::AnswerArgs),
+    /// Check, show, explain or learn a policy
+    Policy(policy::Args),
     /// Check what this host can enforce, and how to fix what it can't
     Doctor,
 }
@@ -114,6 +125,12 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
+            if error.use_stderr() && std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json") {
+                let message = error.to_string().lines().take_while(|line| !line.is_empty()).collect::<String>();
+                output::Out::new().json(
+                    &serde_json::json!({ "error": crate::error::Error::new(message.trim_start_matches("error: ")) }),
+                );
+            }
             return if error.use_stderr() { FAILED.into() } else { ExitCode::SUCCESS };
         }
     };
@@ -138,6 +155,10 @@ fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
         Command::Write(args) => return files::write(&context, args),
         Command::Edit(args) => return files::edit(&context, args),
         Command::Doctor => return doctor::doctor(&context),
+        Command::Policy(args) => return policy::policy(&context, args),
+        Command::Approvals(args) => approvals::approvals(&context, args),
+        Command::Approve(args) => approvals::answer(&context, args, true),
+        Command::Deny(args) => approvals::answer(&context, args, false),
         Command::Start(args) => start::start(&context, args),
         Command::Jobs(args) => jobs::jobs(&context, args),
         Command::Ls(args) => ls::ls(&context, args),

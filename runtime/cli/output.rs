@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal, Write};
 use serde::Serialize;
 
 use crate::error::Error;
-use crate::policy::{Denial, DenialKind, Span, Tool};
+use crate::policy::{Denial, Span, Tool};
 use crate::text::{command_line, escape};
 use crate::trace::{Ending, Outcome, StepView};
 
@@ -106,24 +106,10 @@ pub fn denials(session: &str, denials: &[Denial]) {
             distinct.push(denial);
         }
     }
-    distinct.iter().take(MOST_DENIALS).for_each(|denial| note(describe_denial(session, denial)));
+    distinct.iter().take(MOST_DENIALS).for_each(note);
     if distinct.len() > MOST_DENIALS {
         note(format_args!("and {} more refusals; `pinfold log {session}` lists them", distinct.len() - MOST_DENIALS));
     }
-}
-
-pub fn describe_denial(session: &str, denial: &Denial) -> String {
-    let heading = if denial.kind == DenialKind::Limit { "over limit" } else { "refused" };
-    let rule = denial.rule.as_ref().map(|rule| match &denial.origin {
-        Some(origin) => format!("\"{rule}\" ({origin})"),
-        None => rule.clone(),
-    });
-    let reason = Some(denial.reason.replace("SESSION", session));
-    let fields = [("started by", &denial.started_by), ("rule", &rule), ("reason", &reason), ("hint", &denial.hint)];
-    let lines = fields
-        .into_iter()
-        .filter_map(|(name, value)| Some(format!("\n  {:<12}{}", format!("{name}:"), one_line(value.as_ref()?))));
-    format!("{heading}: {}{}", one_line(&denial.subject), lines.collect::<String>())
 }
 
 pub fn one_line(text: &str) -> String {

@@ -1,17 +1,21 @@
 //! Connects this process's streams, terminal and signals to a call.
 
+use std::collections::VecDeque;
 use std::io::IsTerminal;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 
+use super::prompt::Prompt;
 use crate::error::{Context, Result};
-use crate::session::{Answer, Call, CallRequest, Client, Event, Input, Output, Terminal};
+use crate::session::{Answer, Call, CallRequest, Client, Event, Home, Input, Output, Terminal};
+use crate::sys::fs;
 use crate::wire::CHUNK;
 
 const FORWARDED: [Signal; 7] = [
@@ -25,6 +29,8 @@ const FORWARDED: [Signal; 7] = [
 ];
 /// A command that has shrugged off this many interrupts is killed at the next.
 const MOST_INTERRUPTS: u32 = 2;
+/// How many pieces of output are held back while a question is on the screen.
+const MOST_HELD: usize = 256;
 
 /// The terminal on standard input, if this process is in its foreground.
 pub fn own_terminal() -> Option<Terminal> {
@@ -39,49 +45,74 @@ pub fn has_input(json: bool) -> bool {
 }
 
 /// Also returns the output that was not streamed.
-pub fn relay(client: &mut Client, request: CallRequest) -> Result<(Answer, [Vec<u8>; 2])> {
+pub fn relay(home: &Home, client: &mut Client, request: CallRequest) -> Result<(Answer, [Vec<u8>; 2])> {
     let forwarded: SigSet = FORWARDED.into_iter().collect();
     let signals = forwarded
         .thread_block()
         .and_then(|()| SignalFd::with_flags(&forwarded, SfdFlags::SFD_CLOEXEC))
         .context("cannot catch signals")?;
+    let mut prompt = Prompt::new(home, request.stream && stderr().is_terminal());
     let raw_mode = request.terminal.map(|_| RawMode::enter()).transpose().context("cannot take over the terminal")?;
     let (mut wants_input, streams) = (request.has_input, request.stream);
     let mut call = client.begin(request)?;
-    let (mut kept, mut interrupts) = ([Vec::new(), Vec::new()], 0);
+    let (mut kept, mut sinks, mut interrupts, mut answer) = ([Vec::new(), Vec::new()], Sinks::default(), 0, None);
     loop {
-        let watched = [call.as_fd(), signals.as_fd(), stdin()];
-        let mut polled = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        retry_on_intr(|| rustix::event::poll(&mut polled[..2 + usize::from(wants_input)], None))
-            .context("cannot wait for the call")?;
-        let [has_events, has_signal, has_input] = polled.map(|fd| !fd.revents().is_empty());
+        let is_asking = prompt.descriptor().is_some();
+        let stalled = if is_asking { None } else { sinks.write(&call) };
+        if let Some(answer) = answer.take_if(|_| stalled.is_none() || interrupts > 0) {
+            return Ok((answer, kept));
+        }
+        // Output that can't be written yet holds the call back, unless it has been told to end.
+        let wants_events = answer.is_none()
+            && (sinks.queue.is_empty() || ((is_asking || interrupts > 0) && sinks.queue.len() < MOST_HELD));
+        let wanted = [
+            wants_events.then(|| (call.as_fd(), PollFlags::IN)),
+            Some((signals.as_fd(), PollFlags::IN)),
+            prompt.descriptor().or(wants_input.then(stdin)).map(|fd| (fd, PollFlags::IN)),
+            stalled.map(|stream| (sinks.descriptor(stream), PollFlags::OUT)),
+        ];
+        let [has_events, has_signal, has_input, _] = wait(wanted).context("cannot wait for the call")?;
 
         if has_signal && let Ok(Some(signal)) = signals.read_signal() {
-            interrupts += u32::from(signal.ssi_signo == libc::SIGINT as u32);
-            let input = match signal.ssi_signo as i32 {
+            let signal = signal.ssi_signo as i32;
+            interrupts += u32::from(![libc::SIGWINCH, libc::SIGUSR1, libc::SIGUSR2].contains(&signal));
+            let input = match signal {
                 libc::SIGWINCH => own_terminal().map(Input::Resize),
                 libc::SIGINT if interrupts > MOST_INTERRUPTS => Some(Input::Signal(libc::SIGKILL)),
                 signal => Some(Input::Signal(signal)),
             };
             input.into_iter().for_each(|input| call.send(input, &[]));
         }
-        if has_input {
+        if has_input && is_asking {
+            prompt.read();
+        } else if has_input {
             wants_input = pass_input(&call, raw_mode.is_some());
         }
         for event in if has_events { call.read()? } else { Vec::new() } {
             match event {
-                Event::Output(stream, bytes) if !streams => kept[stream as usize].extend(bytes),
-                Event::Output(stream, bytes) => {
-                    // The command meets the closed pipe, as it would have outside.
-                    if write_all(if stream == Output::Stdout { stdout() } else { stderr() }, &bytes).is_err() {
-                        call.send(Input::Close(stream), &[]);
-                    }
-                }
+                Event::Output(stream, bytes) if streams => sinks.queue.push_back((stream, bytes)),
+                Event::Output(stream, bytes) => kept[stream as usize].extend(bytes),
                 Event::InputTaken => wants_input = true,
-                Event::Ended(answer) => return Ok((*answer, kept)),
+                Event::Asking(asked) => {
+                    // What came before the question is shown before it.
+                    if prompt.descriptor().is_none() {
+                        sinks.write(&call);
+                    }
+                    prompt.ask(*asked);
+                }
+                Event::Asked(request) => prompt.withdraw(request),
+                Event::Ended(ended) => answer = Some(*ended),
             }
         }
     }
+}
+
+/// Which of the descriptors are ready.
+fn wait<const N: usize>(wanted: [Option<(BorrowedFd, PollFlags)>; N]) -> rustix::io::Result<[bool; N]> {
+    let mut polled: Vec<_> = wanted.iter().flatten().map(|&(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
+    retry_on_intr(|| rustix::event::poll(&mut polled, None))?;
+    let mut ready = polled.iter().map(|fd| !fd.revents().is_empty());
+    Ok(wanted.map(|one| one.is_some() && ready.next() == Some(true)))
 }
 
 /// Returns whether to read again before the supervisor has asked for more.
@@ -100,15 +131,44 @@ fn pass_input(call: &Call, is_raw: bool) -> bool {
     false
 }
 
-/// The stream may have been left non-blocking by whoever shares it.
-fn write_all(fd: BorrowedFd, mut bytes: &[u8]) -> rustix::io::Result<()> {
-    while !bytes.is_empty() {
-        match rustix::io::write(fd, bytes) {
-            Err(Errno::AGAIN | Errno::INTR) => drop(rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None)),
-            written => bytes = &bytes[written?..],
-        }
+/// Standard output and error, and what is waiting to be written to them.
+#[derive(Default)]
+struct Sinks {
+    queue: VecDeque<(Output, Vec<u8>)>,
+    /// A pipe is opened again as non-blocking, so that signals get through while it is full.
+    reopened: [std::cell::OnceCell<Option<OwnedFd>>; 2],
+}
+
+impl Sinks {
+    fn descriptor(&self, stream: Output) -> BorrowedFd<'_> {
+        let own = if stream == Output::Stdout { stdout() } else { stderr() };
+        let reopen = || {
+            rustix::fs::fstat(own).ok().filter(|stat| fs::file_type(stat) == FileType::Fifo)?;
+            rustix::fs::open(fs::fd_path(own), OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).ok()
+        };
+        self.reopened[stream as usize].get_or_init(reopen).as_ref().map_or(own, AsFd::as_fd)
     }
-    Ok(())
+
+    /// Writes what it can. Returns the stream that is full, if one is.
+    fn write(&mut self, call: &Call) -> Option<Output> {
+        while let Some((stream, mut bytes)) = self.queue.pop_front() {
+            let written = rustix::io::write(self.descriptor(stream), &bytes);
+            match written {
+                Ok(written) => drop(bytes.drain(..written)),
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                // The command meets the closed pipe, as it would have outside.
+                Err(_) => {
+                    call.send(Input::Close(stream), &[]);
+                    continue;
+                }
+            }
+            if !bytes.is_empty() {
+                self.queue.push_front((stream, bytes));
+                return Some(stream);
+            }
+        }
+        None
+    }
 }
 
 /// Passes every key to the session's terminal, until it is dropped.

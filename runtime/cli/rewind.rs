@@ -44,6 +44,9 @@ fn report(context: &Context, session: &Session, rewound: &Rewound, verb: &str) {
             some_of(&what.paused)
         ));
     }
+    if !what.kept.is_empty() {
+        note(format_args!("kept ignored files that later steps changed too: {}", some_of(&what.kept)));
+    }
     if !what.ended.is_empty() {
         note(format_args!("ended job {}, since it could not be paused", some_of(&what.ended)));
     }

@@ -4,7 +4,7 @@ use super::output::{describe_duration, describe_ending, note};
 use super::{Context, call, exec, start};
 use crate::error::Result;
 use crate::session::Started;
-use crate::text::count;
+use crate::text::{count, some_of};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,7 +17,7 @@ pub struct Args {
 pub fn run(context: &Context, args: Args) -> Result<u8> {
     let request = args.command.request(context)?;
     let Started { session, header, mut client } = args.start.start(context, true)?;
-    let made = call::make(&mut client, request)?;
+    let made = call::make(context, &mut client, request)?;
     let standing = client.stop(false);
     let status = made.report(context);
     let standing = standing?;
@@ -28,6 +28,10 @@ pub fn run(context: &Context, args: Args) -> Result<u8> {
             (changes, 0) => count(changes, "change"),
             (changes, ignored) => format!("{} ({ignored} more in ignored files)", count(changes, "change")),
         };
+        let set_aside: Vec<_> = session.set_aside(&header, &standing)?.into_keys().collect();
+        if !set_aside.is_empty() {
+            note(format_args!("commits that are not checked out are in no diff: {}", some_of(&set_aside)));
+        }
         let next = if delivery.changes.is_empty() {
             format!("pinfold show {name} {}", made.answer.step)
         } else {

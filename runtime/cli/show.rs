@@ -5,14 +5,12 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Serialize;
 
 use super::Context;
-use super::output::{
-    Out, describe_call, describe_denial, describe_duration, describe_ending, describe_time, name_of, one_line,
-};
+use super::output::{Out, describe_call, describe_duration, describe_ending, describe_time, name_of, one_line};
 use crate::error::Result;
 use crate::policy::Size;
 use crate::session::Session;
 use crate::text::{command_line, some_of};
-use crate::trace::{Header, Process, StepView};
+use crate::trace::{Connection, Header, Process, StepView};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -97,7 +95,17 @@ fn show_step(context: &Context, session: &Session, view: &StepView) -> Result<()
         out.line("\nprocesses:");
         show_processes(&mut out, &view.processes);
     }
-    step.denials.iter().for_each(|denial| out.line(format_args!("\n{}", describe_denial(&view.session, denial))));
+    if !view.approvals.is_empty() {
+        out.line("\napprovals:");
+        view.approvals
+            .iter()
+            .for_each(|answered| out.line(one_line(&format!("  {}: {}", answered.rules.join(", "), answered.how()))));
+    }
+    if !view.connections.is_empty() {
+        out.line("\nconnections:");
+        view.connections.iter().for_each(|connection| out.line(one_line(&describe_connection(connection))));
+    }
+    step.denials.iter().for_each(|denial| out.line(format_args!("\n{denial}")));
     if !step.changes.is_empty() {
         out.line("\nchanges:");
         step.changes.iter().for_each(|change| out.line(format_args!("  {} {}", change.kind.letter(), change.path)));
@@ -114,6 +122,17 @@ fn show_step(context: &Context, session: &Session, view: &StepView) -> Result<()
         }
     }
     Ok(())
+}
+
+fn describe_connection(connection: &Connection) -> String {
+    let result = match (&connection.denial, &connection.error) {
+        (Some(_), _) => "refused".into(),
+        (_, Some(error)) => format!("failed: {error}"),
+        _ => format!("sent {}, received {}", Size(connection.sent), Size(connection.received)),
+    };
+    let by = connection.peer.program.as_ref().map(|program| format!("; {program}")).unwrap_or_default();
+    let secrets: String = connection.secrets.iter().map(|name| format!("; with {name}")).collect();
+    format!("  {}  {result}  [{}{by}{secrets}]", connection.target, name_of(connection.route))
 }
 
 /// As a tree, each exec under the one that started it.

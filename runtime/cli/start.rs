@@ -11,7 +11,7 @@ use super::output::{Out, note};
 use crate::error::Result;
 use crate::session::{Session, SessionName, StartOptions, Started};
 use crate::text::{count, some_of};
-use crate::trace::View;
+use crate::trace::{Published, View};
 
 /// How often the progress of an import is redrawn, and how long it waits before it first appears.
 const REDRAW_MILLIS: u64 = 250;
@@ -34,6 +34,12 @@ pub struct Args {
     /// Allow a command on top of the policy, such as 'terraform plan'
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
+    /// Allow a host on top of the policy, such as example.com or '*.example.com:8443'
+    #[arg(long, value_name = "HOST")]
+    allow_host: Vec<String>,
+    /// Bring a port of the session to the host's loopback [default host port: a free one]
+    #[arg(long, value_name = "[HOST_PORT:]PORT", value_parser = published)]
+    publish: Vec<Published>,
     /// A label for the trace and for `ls`
     #[arg(long, value_name = "KEY=VALUE", value_parser = super::pair)]
     label: Vec<(String, String)>,
@@ -63,6 +69,12 @@ impl ViewArg {
         };
         StartOptions { view, ..own_options() }
     }
+}
+
+fn published(text: &str) -> Result<Published, &'static str> {
+    let (host_port, port) = text.split_once(':').unwrap_or(("0", text));
+    let ports = host_port.parse().ok().zip(port.parse().ok().filter(|&port| port != 0));
+    ports.map(|(host_port, port)| Published { port, host_port }).ok_or("expected PORT or HOST_PORT:PORT")
 }
 
 /// Options for a session whose supervisor is a fork of this process.
@@ -102,6 +114,8 @@ impl Args {
             dir: self.dir,
             policy: self.policy,
             allow: self.allow,
+            allow_hosts: self.allow_host,
+            publish: self.publish,
             labels: self.label.into_iter().collect(),
             tied,
             progress: Box::new(progress),
@@ -115,6 +129,12 @@ impl Args {
             let _ = write!(std::io::stderr(), "\r\x1b[K");
         }
         let started = started?;
+        if !started.header.publish.is_empty() {
+            let published = started.session.status()?.published;
+            published.iter().for_each(|published| {
+                note(format_args!("port {} is at 127.0.0.1:{}", published.port, published.host_port))
+            });
+        }
         let (credentials, skipped) = (&started.header.left_out.credentials, &started.header.left_out.skipped);
         if !credentials.is_empty() {
             note(format_args!(

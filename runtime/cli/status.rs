@@ -32,6 +32,10 @@ pub fn status(context: &Context, args: Args) -> Result<()> {
         "container",
         format_args!("{}, {} image, {} view", status.backend.unwrap_or_default(), status.image, name_of(status.view)),
     );
+    status.ceilings.iter().for_each(|ceiling| out.field("ceiling", ceiling));
+    status.published.iter().for_each(|published| {
+        out.field("published", format_args!("port {} at 127.0.0.1:{}", published.port, published.host_port))
+    });
     out.field("steps", status.step);
     out.field("jobs", status.jobs);
     status.labels.iter().for_each(|(key, value)| out.field("label", one_line(&format!("{key}={value}"))));

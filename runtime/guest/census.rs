@@ -44,7 +44,7 @@ pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
     numbers_in(&format!("/proc/{pid}/task"))
 }
 
-fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
+pub fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
     let names = fs::open_trusted_folder(folder.as_ref()).and_then(fs::list).unwrap_or_default();
     names.into_iter().filter_map(|name| name.lossy().parse().ok())
 }

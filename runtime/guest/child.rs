@@ -62,7 +62,7 @@ impl Child<'_> {
         let limits = [
             (Resource::Fsize, Some(self.spawn.largest_file)),
             (Resource::Core, Some(0)),
-            (Resource::Nproc, self.setup.process_limit.map(|limit| limit + 1)),
+            (Resource::Nproc, self.spawn.process_limit.map(|limit| limit + 1)),
         ];
         for (resource, limit) in limits.into_iter().filter_map(|(resource, limit)| Some((resource, limit?))) {
             let limit = Some(limit.min(rustix::process::getrlimit(resource).maximum.unwrap_or(u64::MAX)));
@@ -86,9 +86,9 @@ impl Child<'_> {
         let all = self.setup.env.iter().chain([&pwd]).chain(&self.spawn.env);
         let env: std::collections::BTreeMap<_, _> = all.map(|variable| (name_of(variable), variable)).collect();
         let search_path = env.get(&Some("PATH".into())).and_then(|path| path.get(5..)).unwrap_or_default();
-        let path = match find(&argv[0], search_path) {
+        let path = match find_program(&argv[0], search_path) {
             Ok(path) => Text::from(path),
-            Err(status) => return status,
+            Err((status, why)) => return fail(status, why),
         };
         let c_string = |text: &Text| CString::new(text.0.clone()).unwrap_or_default();
         let env: Vec<_> = env.into_values().map(c_string).collect();
@@ -108,7 +108,8 @@ impl Child<'_> {
     }
 }
 
-fn find(program: &Text, search_path: &[u8]) -> Result<PathBuf, i32> {
+/// Looks a program up as a shell would. A failure has an exit status and a message.
+pub fn find_program(program: &Text, search_path: &[u8]) -> Result<PathBuf, (i32, String)> {
     let candidates: Vec<PathBuf> = if program.contains(&b'/') {
         vec![program.as_path().into()]
     } else {
@@ -118,10 +119,13 @@ fn find(program: &Text, search_path: &[u8]) -> Result<PathBuf, i32> {
     };
     let runnable = candidates.iter().find(|path| rustix::fs::access(*path, Access::EXEC_OK).is_ok() && path.is_file());
     runnable.cloned().ok_or_else(|| {
-        match candidates.iter().any(|path| path.is_file() || (program.contains(&b'/') && path.exists())) {
-            true => fail(126, format!("{program} is not an executable file")),
-            false => fail(127, format!("{program}: command not found in the session")),
+        if candidates.iter().any(|path| path.is_file() || (program.contains(&b'/') && path.exists())) {
+            return (126, format!("{program} is not an executable file"));
         }
+        let dangling = candidates.iter().find_map(|path| path.read_link().ok()).map(Text::from);
+        let why =
+            dangling.map(|target| format!(": it is a link to {target}, which `read` under [filesystem] can show"));
+        (127, format!("{program}: command not found in the session{}", why.unwrap_or_default()))
     })
 }
 

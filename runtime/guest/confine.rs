@@ -19,10 +19,12 @@ fn restrict_writes(setup: &Setup) -> Result<(), Box<dyn std::error::Error>> {
     let writes = AccessFs::from_write(ABI::V2);
     let mut ruleset =
         Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(writes)?.create()?;
-    let debuggable = setup.commands.debug.then_some("/proc".as_ref());
-    for folder in [setup.workspace.as_path(), setup.home.as_path(), "/tmp".as_ref(), "/dev".as_ref()]
-        .into_iter()
-        .chain(debuggable)
+    let debuggable = setup.rules.own.debug.then_some("/proc".as_ref());
+    for folder in
+        [setup.workspace.as_path(), setup.home.as_path(), "/tmp".as_ref(), "/var/tmp".as_ref(), "/dev".as_ref()]
+            .into_iter()
+            .chain(debuggable)
+            .chain(setup.caches.iter().map(|cache| cache.as_path()).filter(|cache| cache.exists()))
     {
         ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new(folder)?, writes))?;
     }

@@ -8,13 +8,17 @@ mod child;
 mod confine;
 mod file_calls;
 mod gate;
+mod held;
 mod job;
 mod pause;
 pub mod protocol;
 mod serve;
+mod sockets;
 mod syscalls;
 mod task;
 mod uplink;
 
+pub use child::find_program;
 pub use confine::confine;
+pub use gate::{Explanation, Judge};
 pub use serve::serve;

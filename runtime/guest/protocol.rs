@@ -3,29 +3,27 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use crate::policy::{Commands, Denial, Rule};
+use crate::policy::{CommandRules, Denial};
 use crate::text::Text;
-use crate::trace::{CallId, Ending, Process, Usage};
+use crate::trace::{CallId, Ending, Peer, Process, Usage};
 
 /// The most of a script that is recorded.
 pub const LARGEST_SCRIPT: u64 = 4 << 20;
 /// Fits a script and the longest command line that the kernel takes, however it is encoded.
 pub const LONGEST_REPORT: usize = 64 << 20;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Setup {
+    pub session: String,
     pub workspace: Text,
     pub home: Text,
     pub path: Text,
     /// Every command's environment, as `NAME=value`.
     pub env: Vec<Text>,
-    pub commands: Commands,
-    /// Execs that match these wait for the supervisor's word.
-    pub counted: Vec<Rule>,
-    /// Execs by an agent that match these open a call.
-    pub agent_calls: Vec<Rule>,
-    /// Set where no cgroup counts processes.
-    pub process_limit: Option<u64>,
+    pub caches: Vec<Text>,
+    pub rules: CommandRules,
+    /// These are no part of the image, even if they are read-only.
+    pub workspace_mounts: Vec<u64>,
     /// Set where affinity is what limits the CPUs.
     pub pinned: bool,
     pub trap_renames: bool,
@@ -55,6 +53,13 @@ pub enum Order {
     Pause,
     Resume,
     Survey(Wanted),
+    /// A ceiling has changed.
+    Rules(Box<CommandRules>),
+    /// Which process has a socket with this port?
+    Owner(u16),
+    Socket {
+        is_v6: bool,
+    },
     /// The session may be idle for long, so memory that set-up needed should go back.
     Rest,
 }
@@ -65,6 +70,9 @@ pub enum Ruling {
     Refuse(Denial),
     /// The process begins this call.
     Open(CallId),
+    /// With the number of the request.
+    Approved(u64),
+    Unapproved(u64, Denial),
 }
 
 /// Which of a program's execs are calls.
@@ -85,6 +93,8 @@ pub struct Spawn {
     pub terminal: Option<Terminal>,
     pub agent: Option<Agent>,
     pub largest_file: u64,
+    /// Set where no cgroup counts processes.
+    pub process_limit: Option<u64>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -161,12 +171,22 @@ pub enum Report {
     /// Whether every process is still.
     Paused(bool),
     Survey(Survey),
+    Owner(Peer),
+    /// Whether a descriptor comes with it.
+    Socket(bool),
+    /// Something other than an exec was refused.
+    Refused {
+        call: CallId,
+        denial: Denial,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Question {
     /// May this command, which these counted rules match, start?
     Count { rules: Vec<String>, subject: String },
+    /// Does a person let this command start? `denial` is the refusal if not.
+    Approve { pid: i32, exe: Text, argv: Vec<Text>, rules: Vec<String>, denial: Box<Denial> },
     /// May an agent begin a call with this command?
     Open { pid: i32, argv: Vec<Text>, cwd: Text },
     /// May this many bytes be set aside on disk?

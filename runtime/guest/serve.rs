@@ -10,23 +10,21 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::fs::FileType;
 
 use super::agent::{self, AgentCalls};
-use super::census;
 use super::gate::{Exec, Gate, Waiting};
+use super::held::{self, Course};
 use super::job::Job;
 use super::pause::Pause;
 use super::protocol::{Agent, Order, Question, Report, Ruling, Setup, Spawn};
 use super::syscalls::{self, Held};
-use super::task::{PathAt, Task};
 use super::uplink::Uplink;
+use super::{census, sockets};
 use crate::error::Error;
-use crate::policy::{Decision, Denial, DenialKind};
+use crate::policy::{Denial, DenialKind};
 use crate::sys::process::{self, Event};
 use crate::sys::seccomp::Notification;
 use crate::sys::{bpf, fs};
-use crate::text::Text;
 use crate::trace::{CallId, Ending, Usage};
 use crate::wire::Inbox;
 
@@ -43,7 +41,7 @@ pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::
     let mut guest = Guest {
         setup,
         uplink: &uplink,
-        gate: Gate::new(setup, &uplink, workspace.as_fd())?,
+        gate: Gate::new(setup, &uplink),
         workspace,
         filter: syscalls::program(setup),
         oom_score,
@@ -144,6 +142,12 @@ impl Guest<'_> {
             Order::Resume => {
                 self.pause.take().into_iter().flat_map(Pause::end).for_each(|(tid, event)| self.observe(tid, event))
             }
+            Order::Rules(rules) => self.gate.judge.set_rules(*rules),
+            Order::Owner(port) => self.uplink.send(&Report::Owner(sockets::owner(port))),
+            Order::Socket { is_v6 } => {
+                let socket = sockets::socket(is_v6).ok();
+                self.uplink.send_with(&Report::Socket(socket.is_some()), socket.as_ref().map(AsFd::as_fd).as_slice());
+            }
             Order::Rest => process::release_memory(),
             Order::Survey(wanted) => {
                 let workspace = fs::path_of(&self.workspace).unwrap_or_default();
@@ -241,43 +245,29 @@ impl Guest<'_> {
 
     fn hold(&mut self, call: CallId, held: Notification) {
         let Some(listener) = self.jobs.get(&call).and_then(Job::listener) else { return };
-        let mut task = Task::new(held.tid);
-        let question = match syscalls::held(held.syscall) {
+        let course = match syscalls::held(held.syscall) {
             Some(&Held::Exec { at }) => {
                 return self.gate.look(call, listener, held, at).into_iter().for_each(|exec| self.assign(exec));
             }
-            Some(&Held::Link { at }) => {
-                let follows = at && held.args[4] as i32 & (libc::AT_SYMLINK_FOLLOW | libc::AT_EMPTY_PATH) != 0;
-                let old = task.path(&held.args, at).ok();
-                if let Some(path) =
-                    old.and_then(|(old, _)| self.in_workspace(&task, &old, follows, FileType::RegularFile))
-                {
-                    self.uplink.send(&Report::Linking(path));
-                }
-                None
-            }
-            Some(&Held::Rename { at }) => task.path(&held.args, at).ok().and_then(|(old, rest)| {
-                let exchanges = held.syscall == libc::SYS_renameat2 && held.args[4] as u32 & libc::RENAME_EXCHANGE != 0;
-                let new = exchanges.then(|| task.path(rest, at).ok()).flatten().map(|(new, _)| new);
-                let moved = [old].into_iter().chain(new);
-                let folders: Vec<_> =
-                    moved.filter_map(|path| self.in_workspace(&task, &path, false, FileType::Directory)).collect();
-                (!folders.is_empty()).then_some(Question::Rename(folders))
-            }),
-            Some(Held::Allocate) => Some(Question::Space(held.args[3])),
-            None => None,
+            Some(kind) => held::course(
+                kind,
+                &held,
+                census::member(held.tid).map_or(call, |member| member.call),
+                self.workspace.as_fd(),
+            ),
+            None => Course::Proceed(None),
         };
-        match question {
-            Some(about) => self.ask(call, about, Asked::Other(call, held)),
-            None => drop(listener.proceed(&held)),
+        match course {
+            Course::Ask(about) => self.ask(call, about, Asked::Other(call, held)),
+            Course::Proceed(report) => {
+                report.iter().for_each(|report| self.uplink.send(report));
+                let _ = listener.proceed(&held);
+            }
+            Course::Refuse(report) => {
+                self.uplink.send(&report);
+                let _ = listener.fail(&held, libc::EPERM);
+            }
         }
-    }
-
-    /// Where in the workspace a path leads, if it leads to this type of file there.
-    fn in_workspace(&self, task: &Task, at: &PathAt, follow: bool, wanted: FileType) -> Option<Text> {
-        let file = task.locate(at, follow).ok()?;
-        rustix::fs::fstat(&file).ok().filter(|stat| fs::file_type(stat) == wanted)?;
-        Some(fs::path_of(&file).ok()?.strip_prefix(fs::path_of(&self.workspace).ok()?).ok()?.into())
     }
 
     fn ask(&mut self, call: CallId, about: Question, asked: Asked) {
@@ -290,6 +280,7 @@ impl Guest<'_> {
     fn assign(&mut self, mut exec: Exec) {
         let Some(agent) = self.jobs.get(&exec.job).and_then(|job| job.agent) else { return self.judge(exec) };
         let pid = exec.held.tid;
+        exec.is_told = true;
         exec.call = census::member(pid).map_or(exec.job, |member| member.call);
         if exec.call != exec.job || !self.gate.opens_call(&exec, agent) {
             return self.judge(exec);
@@ -318,7 +309,18 @@ impl Guest<'_> {
             (Some(Asked::Exec(exec) | Asked::Opening(exec)), Ruling::Refuse(denial)) => self.refuse(exec, denial),
             (Some(Asked::Opening(exec)), Ruling::Open(call)) => self.begin_call(exec, call),
             (Some(Asked::Opening(exec)), Ruling::Allow) => self.judge(exec),
-            (Some(Asked::Exec(exec)), _) => self.release(exec),
+            (Some(Asked::Exec(mut exec)), Ruling::Approved(request)) => {
+                exec.approval = Some(request);
+                self.judge(exec);
+            }
+            (Some(Asked::Exec(mut exec)), Ruling::Unapproved(request, denial)) => {
+                exec.approval = Some(request);
+                self.refuse(exec, denial);
+            }
+            (Some(Asked::Exec(exec)), Ruling::Allow) => self.release(exec),
+            (Some(Asked::Exec(exec) | Asked::Opening(exec)), _) => {
+                self.refuse(exec, Denial::new(DenialKind::Command, "", "the answer did not fit the question"))
+            }
             (Some(Asked::Other(call, held)), ruling) => {
                 if let Some(listener) = self.jobs.get(&call).and_then(Job::listener) {
                     let _ = if matches!(ruling, Ruling::Allow) {
@@ -339,7 +341,7 @@ impl Guest<'_> {
 
     fn judge(&mut self, exec: Exec) {
         let waiting =
-            self.jobs.get(&exec.job).and_then(Job::listener).and_then(|listener| self.gate.judge(listener, exec));
+            self.jobs.get(&exec.job).and_then(Job::listener).and_then(|listener| self.gate.decide(listener, exec));
         self.park(waiting);
     }
 
@@ -351,7 +353,7 @@ impl Guest<'_> {
 
     fn refuse(&mut self, exec: Exec, denial: Denial) {
         if let Some(listener) = self.jobs.get(&exec.job).and_then(Job::listener) {
-            self.gate.refuse(listener, exec, Decision::Deny, denial);
+            self.gate.refuse(listener, exec, denial);
         }
     }
 

@@ -9,10 +9,18 @@ use crate::sys::bpf::{Program, Rule, compile};
 
 /// A held syscall, by what the guest does about it.
 pub enum Held {
-    Exec { at: bool },
-    Link { at: bool },
-    Rename { at: bool },
+    Exec {
+        at: bool,
+    },
+    Link {
+        at: bool,
+    },
+    Rename {
+        at: bool,
+    },
     Allocate,
+    /// Held only so that its refusal can be explained.
+    Trace,
 }
 
 const HELD: &[(c_long, Held)] = &[
@@ -32,6 +40,7 @@ const HELD: &[(c_long, Held)] = &[
     (libc::SYS_rename, Held::Rename { at: false }),
     // It can fill a disk faster than a watchdog can look.
     (libc::SYS_fallocate, Held::Allocate),
+    (libc::SYS_ptrace, Held::Trace),
 ];
 
 const REFUSED: &[c_long] = &[
@@ -53,8 +62,8 @@ const REFUSED: &[c_long] = &[
     libc::SYS_open_by_handle_at,
 ];
 
-/// With these, one process could rewrite another after the gate has checked it.
-const DEBUGGING: &[c_long] = &[libc::SYS_ptrace, libc::SYS_process_vm_writev, libc::SYS_pidfd_getfd];
+/// With these, as with ptrace, one process could rewrite another after the gate has checked it.
+const DEBUGGING: &[c_long] = &[libc::SYS_process_vm_writev, libc::SYS_pidfd_getfd];
 
 pub fn held(syscall: c_long) -> Option<&'static Held> {
     HELD.iter().find(|(number, _)| *number == syscall).map(|(_, held)| held)
@@ -76,11 +85,16 @@ pub fn program(setup: &Setup) -> Program {
 
     rule(libc::SYS_fallocate, &[HasAnyOf(1, libc::FALLOC_FL_PUNCH_HOLE as u32)], Allow);
     for (syscall, held) in HELD {
-        if setup.trap_renames || !matches!(held, Held::Rename { .. }) {
+        let is_held = match held {
+            Held::Rename { .. } => setup.trap_renames,
+            Held::Trace => !setup.rules.own.debug,
+            _ => true,
+        };
+        if is_held {
             rule(*syscall, &[], Notify);
         }
     }
-    for &syscall in REFUSED.iter().chain(if setup.commands.debug { &[] } else { DEBUGGING }) {
+    for &syscall in REFUSED.iter().chain(if setup.rules.own.debug { &[] } else { DEBUGGING }) {
         rule(syscall, &[], Fail(EPERM));
     }
     // Its operations bypass this filter. Programs fall back when the kernel seems not to have it.

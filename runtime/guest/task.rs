@@ -3,10 +3,12 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{CWD, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
+use rustix::net::SendFlags;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use crate::sys::ptrace;
+use crate::sys::{fs, ptrace};
 use crate::text::Text;
 
 const PAGE: u64 = 4096;
@@ -30,6 +32,27 @@ pub struct PathAt {
 impl Task {
     pub fn new(tid: i32) -> Self {
         Self { tid, pages: Vec::new() }
+    }
+
+    pub fn own() -> Self {
+        Self::new(rustix::process::getpid().as_raw_pid())
+    }
+
+    /// Writes to the task's standard error, if that can be done without waiting.
+    pub fn tell(&self, text: &str) -> Option<usize> {
+        let process = pidfd_open(Pid::from_raw(self.tid)?, PidfdFlags::empty()).ok()?;
+        let stderr = pidfd_getfd(process, 2, PidfdGetfdFlags::empty()).ok()?;
+        match fs::file_type(&rustix::fs::fstat(&stderr).ok()?) {
+            FileType::Socket => {
+                rustix::net::send(stderr, text.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL).ok()
+            }
+            FileType::RegularFile => rustix::io::write(stderr, text.as_bytes()).ok(),
+            _ => {
+                let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+                rustix::io::write(rustix::fs::open(fs::fd_path(&stderr), flags, Mode::empty()).ok()?, text.as_bytes())
+                    .ok()
+            }
+        }
     }
 
     /// Reads a path from `args`, which begin with a descriptor if `at`. Returns the rest too.

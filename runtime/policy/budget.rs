@@ -46,7 +46,7 @@ impl Account {
         }
     }
 
-    fn is_time(&self) -> bool {
+    pub fn is_time(&self) -> bool {
         matches!(self, Self::Wall | Self::Cpu)
     }
 
@@ -112,6 +112,15 @@ impl Amounts {
         self.0.insert(account.clone(), self.of(account).saturating_add(amount));
     }
 
+    /// The smaller of each amount, with the accounts of both.
+    pub fn capped(&self, cap: &Self) -> Self {
+        let mut capped = self.clone();
+        for (account, &most) in &cap.0 {
+            capped.0.insert(account.clone(), self.0.get(account).map_or(most, |&own| own.min(most)));
+        }
+        capped
+    }
+
     /// The account that a person means by `name`, with or without its table.
     pub fn find(&self, name: &str) -> Result<Account> {
         let accounts = || self.0.keys();
@@ -156,6 +165,10 @@ impl Display for Amounts {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Ledger {
     /// The policy's budget with every extension added.
+    granted: Budget,
+    /// The most that the ceilings allow.
+    cap: Budget,
+    /// The smaller of those.
     pub budget: Budget,
     pub spent: Amounts,
     /// How often each attempt, a call on one state of the workspace, has failed.
@@ -165,7 +178,17 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(budget: Budget) -> Self {
-        Self { budget, ..Self::default() }
+        Self { granted: budget.clone(), budget, ..Self::default() }
+    }
+
+    pub fn set_cap(&mut self, cap: Budget) {
+        (self.budget, self.cap) = (self.granted.capped(&cap), cap);
+    }
+
+    /// Takes over what a parent was granted and has spent.
+    pub fn inherit(&mut self, parent: &Self) {
+        (self.granted, self.spent) = (parent.granted.clone(), parent.spent.clone());
+        self.budget = self.granted.capped(&self.cap);
     }
 
     pub fn left_of(&self, account: &Account) -> Option<u64> {
@@ -194,7 +217,11 @@ impl Ledger {
     }
 
     pub fn extend(&mut self, account: &Account, amount: u64) {
-        self.budget.add(account, amount);
+        // An account that only a ceiling bounds has nothing to add to.
+        if self.granted.0.contains_key(account) {
+            self.granted.add(account, amount);
+        }
+        self.budget = self.granted.capped(&self.cap);
     }
 
     /// Moves a clock forward to `total`.
@@ -224,10 +251,14 @@ impl Ledger {
             }
             _ => format!("the budget for {account} ({most}) is spent"),
         };
-        let more = format!("{}={}", account.short_name(), if account.is_time() { "10m" } else { "10" });
-        Denial::new(DenialKind::Budget, subject, reason)
-            .rule(format!("budget.{account}"))
-            .hint(format!("from outside, `pinfold extend {session} {}` adds to it", quote(more.as_bytes())))
+        let denial = Denial::new(DenialKind::Budget, subject, reason).rule(format!("budget.{account}"));
+        if self.cap.0.get(account) == Some(&self.budget.of(account)) {
+            return denial.hint("a ceiling sets this budget, so it can't be extended");
+        }
+        let overdraft = self.spent.of(account).saturating_sub(self.budget.of(account));
+        let amount = if account.is_time() { "10m".into() } else { overdraft.saturating_add(10).to_string() };
+        let more = format!("{}={amount}", account.short_name());
+        denial.hint(format!("from outside, `pinfold extend {session} {}` adds to it", quote(more.as_bytes())))
     }
 }
 

@@ -4,8 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::programs::{Programs, any_matches, glob_matches};
 use super::rule::{Reading, Rule};
-use super::{Denial, DenialKind};
+use super::{Denial, DenialKind, Policy};
 use crate::text::quote;
+
+/// How the trace names `workspace` as a deciding rule.
+pub const WORKSPACE_RULE: &str = "commands.workspace";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Commands {
@@ -16,6 +19,18 @@ pub struct Commands {
     pub workspace: bool,
     /// Whether the session may use ptrace.
     pub debug: bool,
+}
+
+/// All that the exec gate needs from a policy.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct CommandRules {
+    pub own: Commands,
+    /// Each with its name. A program must get past these too.
+    pub ceilings: Vec<(String, Commands)>,
+    /// Execs that match these spend from a budget.
+    pub counted: Vec<Rule>,
+    /// Execs by an agent that match these open a call.
+    pub agent_calls: Vec<Rule>,
 }
 
 /// One way to spell a command.
@@ -36,7 +51,8 @@ pub struct Program {
     pub writable: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// From the mildest to the strictest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Decision {
     Allow,
@@ -45,7 +61,14 @@ pub enum Decision {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Verdict<'a> {
+pub struct Verdict<'a> {
+    pub ground: Ground<'a>,
+    /// The ceiling that decided, if one did.
+    pub ceiling: Option<&'a str>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Ground<'a> {
     Allowed(&'a Rule),
     /// A private helper of a program that this rule allows.
     Helper(&'a Rule),
@@ -57,13 +80,30 @@ pub enum Verdict<'a> {
 }
 
 impl Program {
-    /// Whether a rule that counts commands, or opens calls, takes it in.
-    pub fn is_counted_by(&self, rule: &Rule) -> bool {
-        self.might_match(rule, Reading::Possible)
+    /// A program of the image that is known only by its command line.
+    pub fn named(words: &[String]) -> Self {
+        let name = |path: &str| path.rsplit('/').next().unwrap_or_default().to_owned();
+        let forms = words
+            .split_first()
+            .into_iter()
+            .flat_map(|(path, args)| [name(path), path.clone()].map(|name| Form { name, args: args.to_vec() }));
+        Self { path: words.first().cloned().unwrap_or_default(), forms: forms.collect(), ..Self::default() }
     }
 
-    fn might_match(&self, rule: &Rule, reading: Reading) -> bool {
-        self.forms.iter().chain(&self.lookalikes).any(|form| rule.matches(&form.name, &form.args, reading))
+    /// Whether a rule that counts commands, or opens calls, takes it in.
+    pub fn is_counted_by(&self, rule: &Rule) -> bool {
+        self.form_matching(rule, Reading::Possible).is_some()
+    }
+
+    /// The narrowest readable rule that allows it.
+    pub fn needed_rule(&self) -> String {
+        let Some(form) = self.forms.first() else { return WORKSPACE_RULE.into() };
+        let subcommand = super::rule::subcommand(&form.name, &form.args);
+        subcommand.map_or_else(|| quote(form.name.as_bytes()), |word| format!("{} {word}", form.name))
+    }
+
+    fn form_matching(&self, rule: &Rule, reading: Reading) -> Option<&Form> {
+        self.forms.iter().chain(&self.lookalikes).find(|form| rule.matches(&form.name, &form.args, reading))
     }
 
     fn surely_matches(&self, rule: &Rule) -> bool {
@@ -71,24 +111,89 @@ impl Program {
     }
 }
 
+impl Policy {
+    pub fn command_rules(&self) -> CommandRules {
+        CommandRules {
+            own: self.commands.clone(),
+            ceilings: self
+                .ceilings
+                .iter()
+                .map(|ceiling| (ceiling.name().into(), ceiling.policy.commands.clone()))
+                .collect(),
+            counted: self.budget.capped(&self.budget_cap()).counted_commands(),
+            agent_calls: self.agent.calls.clone(),
+        }
+    }
+}
+
+impl CommandRules {
+    /// Every set of rules, the policy's own first.
+    pub fn sets(&self) -> impl Iterator<Item = (Option<&str>, &Commands)> {
+        [(None, &self.own)]
+            .into_iter()
+            .chain(self.ceilings.iter().map(|(name, commands)| (Some(name.as_str()), commands)))
+    }
+
+    /// The strictest verdict on any of `programs`. `bystanders` need no rule, but one can object to them.
+    pub fn decide<'p>(&self, programs: &'p [Program], bystanders: &'p [Program]) -> Option<(Verdict<'_>, &'p Program)> {
+        let verdicts = self.sets().flat_map(|(ceiling, commands)| {
+            let objections = bystanders.iter().filter_map(|program| Some((commands.objection(program)?, program)));
+            programs
+                .iter()
+                .map(|program| (commands.decide(program), program))
+                .chain(objections)
+                .map(move |(ground, program)| (Verdict { ground, ceiling }, program))
+        });
+        // A ceiling's refusal comes before the policy's, since no change to the policy would help, and a
+        // rule that objects explains more than the lack of one.
+        verdicts.min_by_key(|(verdict, _)| {
+            let decision = verdict.decision();
+            (
+                std::cmp::Reverse(decision),
+                verdict.ceiling.is_some() == (decision == Decision::Allow),
+                matches!(verdict.ground, Ground::Unlisted),
+            )
+        })
+    }
+
+    /// Every `ask` rule that might match, with the arguments that it matched.
+    pub fn questions<'p>(&self, programs: impl Iterator<Item = &'p Program> + Clone) -> Vec<(&Rule, &'p [String])> {
+        let rules = self.sets().flat_map(|(_, commands)| &commands.ask);
+        rules
+            .filter_map(|rule| {
+                Some((
+                    rule,
+                    &programs.clone().find_map(|program| program.form_matching(rule, Reading::Suspicious))?.args[..],
+                ))
+            })
+            .collect()
+    }
+}
+
 impl Commands {
-    pub fn decide(&self, program: &Program) -> Verdict<'_> {
-        if let Some(verdict) = self.objection(program) {
-            return verdict;
+    pub fn decide(&self, program: &Program) -> Ground<'_> {
+        if let Some(ground) = self.objection(program) {
+            // Asking opens a door for a name, and a file that the session can write may take any name.
+            return if program.writable && !self.workspace && matches!(ground, Ground::Asks(_)) {
+                Ground::WorkspaceClosed
+            } else {
+                ground
+            };
         }
         if program.writable {
-            return if self.workspace { Verdict::Workspace } else { Verdict::WorkspaceClosed };
+            return if self.workspace { Ground::Workspace } else { Ground::WorkspaceClosed };
         }
         match self.allow.iter().find(|rule| program.surely_matches(rule)) {
-            Some(rule) => Verdict::Allowed(rule),
-            None => self.rule_that_needs(program).map_or(Verdict::Unlisted, Verdict::Helper),
+            Some(rule) => Ground::Allowed(rule),
+            None => self.rule_that_needs(program).map_or(Ground::Unlisted, Ground::Helper),
         }
     }
 
     /// The `deny` or `ask` rule that might match.
-    pub fn objection<'a>(&'a self, program: &Program) -> Option<Verdict<'a>> {
-        let first = |rules: &'a [Rule]| rules.iter().find(|rule| program.might_match(rule, Reading::Suspicious));
-        first(&self.deny).map(Verdict::Denied).or_else(|| first(&self.ask).map(Verdict::Asks))
+    fn objection<'a>(&'a self, program: &Program) -> Option<Ground<'a>> {
+        let first =
+            |rules: &'a [Rule]| rules.iter().find(|rule| program.form_matching(rule, Reading::Suspicious).is_some());
+        first(&self.deny).map(Ground::Denied).or_else(|| first(&self.ask).map(Ground::Asks))
     }
 
     fn rule_that_needs(&self, program: &Program) -> Option<&Rule> {
@@ -98,7 +203,7 @@ impl Commands {
         groups
             .filter(|group| any_matches(&group.paths, &program.path) || group.commands.iter().any(is_command))
             .find_map(|group| {
-                self.allow.iter().find(|rule| {
+                self.allow.iter().chain(&self.ask).find(|rule| {
                     let name = rule.program().rsplit('/').next().unwrap_or_default();
                     group.of.iter().any(|owner| glob_matches(owner, name))
                 })
@@ -106,51 +211,56 @@ impl Commands {
     }
 }
 
-impl Verdict<'_> {
+impl<'a> Verdict<'a> {
     pub fn decision(self) -> Decision {
-        match self {
-            Self::Allowed(_) | Self::Helper(_) | Self::Workspace => Decision::Allow,
-            Self::Asks(_) => Decision::Ask,
-            Self::Denied(_) | Self::WorkspaceClosed | Self::Unlisted => Decision::Deny,
+        match self.ground {
+            Ground::Allowed(_) | Ground::Helper(_) | Ground::Workspace => Decision::Allow,
+            Ground::Asks(_) => Decision::Ask,
+            Ground::Denied(_) | Ground::WorkspaceClosed | Ground::Unlisted => Decision::Deny,
+        }
+    }
+
+    pub fn written_rule(self) -> Option<&'a Rule> {
+        match self.ground {
+            Ground::Allowed(rule) | Ground::Helper(rule) | Ground::Asks(rule) | Ground::Denied(rule) => Some(rule),
+            _ => None,
         }
     }
 
     /// The deciding rule, as the trace names it.
     pub fn rule(self) -> Option<String> {
-        match self {
-            Self::Allowed(rule) | Self::Helper(rule) | Self::Asks(rule) | Self::Denied(rule) => {
-                Some(rule.text().into())
-            }
-            Self::Workspace | Self::WorkspaceClosed => Some("commands.workspace".into()),
-            Self::Unlisted => None,
-        }
+        let is_workspace = matches!(self.ground, Ground::Workspace | Ground::WorkspaceClosed);
+        self.written_rule().map(|rule| rule.text().into()).or(is_workspace.then(|| WORKSPACE_RULE.into()))
     }
 
-    /// Explains a refusal of `program`, which was started as `subject`.
-    pub fn denial(self, program: &Program, subject: String) -> Option<Denial> {
-        let refusal =
-            |reason: String| Denial { rule: self.rule(), ..Denial::new(DenialKind::Command, subject, reason) };
-        Some(match self {
-            Self::Allowed(_) | Self::Helper(_) | Self::Workspace => return None,
-            Self::Asks(rule) | Self::Denied(rule) => {
-                let fallback = match self {
-                    Self::Asks(_) => "it needs a person's approval, and there is nobody to ask",
-                    _ => "the policy denies it",
-                };
-                let denial = refusal(rule.reason.clone().unwrap_or_else(|| fallback.into()));
-                Denial { origin: Some(rule.origin.clone()), ..denial }
-                    .hint(format!("to allow it, start the session with --allow {}", quote(rule.text().as_bytes())))
-            }
-            Self::WorkspaceClosed => refusal(format!("{} is a file that the session can write", program.path))
-                .hint("set `workspace = true` under [commands] to run such programs"),
-            Self::Unlisted => {
+    /// Why `program` may not simply start. Its subject is left for the caller to fill in.
+    pub fn denial(self, program: &Program) -> Option<Denial> {
+        let allow = |rule: &str| format!("start the session with --allow {}", quote(rule.as_bytes()));
+        let (reason, hint) = match self.ground {
+            Ground::Allowed(_) | Ground::Helper(_) | Ground::Workspace => return None,
+            Ground::Asks(rule) => (
+                rule.reason.clone().unwrap_or_else(|| "it needs a person's approval".into()),
+                format!("to run it unasked, {}", allow(rule.text())),
+            ),
+            Ground::Denied(rule) => (
+                rule.reason.clone().unwrap_or_else(|| "a rule denies it".into()),
+                format!("to allow it, {}", allow(rule.text())),
+            ),
+            Ground::WorkspaceClosed => (
+                format!("{} is a file that the session can write", program.path),
+                "set `workspace = true` under [commands] to run such programs".into(),
+            ),
+            Ground::Unlisted => {
                 let name = program.forms.first().map_or(&program.path, |form| &form.name);
-                refusal(format!("no rule allows `{name}` with these arguments")).hint(format!(
-                    "start the session with --allow {}, or add it to `allow` under [commands]",
-                    quote(name.as_bytes())
-                ))
+                (
+                    format!("no rule allows `{name}` with these arguments"),
+                    format!("{}, or add it to `allow` under [commands]", allow(name)),
+                )
             }
-        })
+        };
+        let origin = self.written_rule().map(|rule| rule.origin.clone());
+        let denial = Denial { rule: self.rule(), origin, ..Denial::new(DenialKind::Command, "", reason).hint(hint) };
+        Some(self.ceiling.into_iter().fold(denial, Denial::by_ceiling))
     }
 }
 
@@ -162,10 +272,17 @@ mod tests {
         texts.iter().map(|text| Rule::new(text, String::new(), None).unwrap()).collect()
     }
 
-    fn program(path: &str, args: &[&str]) -> Program {
-        let form =
-            Form { name: path.rsplit('/').next().unwrap().into(), args: args.iter().map(|&arg| arg.into()).collect() };
-        Program { path: path.into(), forms: vec![form], ..Program::default() }
+    fn named(command: &str) -> Program {
+        Program::named(&shlex::split(command).unwrap())
+    }
+
+    fn decide(own: &Commands, ceiling: Option<&Commands>, program: &Program) -> Decision {
+        let ceilings = ceiling.into_iter().map(|ceiling| (String::new(), ceiling.clone())).collect();
+        CommandRules { own: own.clone(), ceilings, ..CommandRules::default() }
+            .decide(std::slice::from_ref(program), &[])
+            .unwrap()
+            .0
+            .decision()
     }
 
     #[test]
@@ -176,29 +293,38 @@ mod tests {
             deny: rules(&["npm owner"]),
             ..Commands::default()
         };
-        let decide = |path, args| commands.decide(&program(path, args)).decision();
-        assert_eq!(decide("/bin/npm", &["test"]), Decision::Allow);
-        assert_eq!(decide("/bin/npm", &["publish"]), Decision::Ask);
-        assert_eq!(decide("/bin/npm", &["owner"]), Decision::Deny);
-        assert_eq!(decide("/bin/curl", &[]), Decision::Deny);
+        let decisions =
+            ["npm test", "npm publish", "npm owner", "curl"].map(|command| decide(&commands, None, &named(command)));
+        assert_eq!(decisions, [Decision::Allow, Decision::Ask, Decision::Deny, Decision::Deny]);
+    }
+
+    #[test]
+    fn a_command_must_get_past_both_the_policy_and_the_ceiling() {
+        let own = Commands { allow: rules(&["git", "curl"]), ..Commands::default() };
+        let ceiling = Commands { allow: rules(&["git", "jq"]), ask: rules(&["git tag", "ssh"]), ..Commands::default() };
+        let decisions =
+            ["git log", "git tag", "curl", "jq", "ssh"].map(|command| decide(&own, Some(&ceiling), &named(command)));
+        assert_eq!(decisions, [Decision::Allow, Decision::Ask, Decision::Deny, Decision::Deny, Decision::Deny]);
     }
 
     #[test]
     fn a_compiler_brings_its_helpers() {
-        let cc1 = program("/usr/lib/gcc/x86_64-linux-gnu/12/cc1", &[]);
+        let cc1 = named("/usr/lib/gcc/x86_64-linux-gnu/12/cc1");
         let allowing = |name| Commands { allow: rules(&[name]), ..Commands::default() };
-        assert_eq!(allowing("gcc").decide(&cc1).decision(), Decision::Allow);
-        assert_eq!(allowing("git").decide(&cc1).decision(), Decision::Deny);
+        assert_eq!(
+            [decide(&allowing("gcc"), None, &cc1), decide(&allowing("git"), None, &cc1)],
+            [Decision::Allow, Decision::Deny]
+        );
     }
 
     #[test]
     fn a_name_can_refuse_a_writable_program_but_not_allow_it() {
-        let planted = Program { lookalikes: program("./ls", &[]).forms, writable: true, ..Program::default() };
-        let mut commands = Commands { allow: rules(&["ls"]), ..Commands::default() };
-        assert_eq!(commands.decide(&planted).decision(), Decision::Deny);
-        commands.workspace = true;
-        assert_eq!(commands.decide(&planted).decision(), Decision::Allow);
+        let planted = Program { lookalikes: named("./ls").forms, writable: true, ..Program::default() };
+        let mut commands = Commands { allow: rules(&["ls"]), ask: rules(&["ls"]), ..Commands::default() };
+        assert_eq!(decide(&commands, None, &planted), Decision::Deny);
+        (commands.workspace, commands.ask) = (true, Vec::new());
+        assert_eq!(decide(&commands, None, &planted), Decision::Allow);
         commands.deny = rules(&["ls"]);
-        assert_eq!(commands.decide(&planted).decision(), Decision::Deny);
+        assert_eq!(decide(&commands, None, &planted), Decision::Deny);
     }
 }

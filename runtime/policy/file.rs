@@ -1,72 +1,91 @@
-//! One policy file as it is written, and errors that point into it.
+//! One policy file as it is written. The comments on its fields are what an editor shows.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display};
+use std::fmt;
 
+use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use toml::Spanned;
 
-use super::{Size, Span};
-use crate::error::{Error, Result};
-use crate::text::nearest;
+use super::document::At;
+use super::{Decision, Size, Span};
 
-#[derive(Default, Deserialize)]
+/// What a Pinfold session may do and spend.
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(title = "Pinfold policy")]
 pub struct PolicyFile {
-    pub extends: Option<Spanned<String>>,
+    /// A built-in policy (minimal, default or readonly), or a file relative to this one.
+    pub extends: Option<At<String>>,
     pub commands: CommandsTable,
     pub limits: LimitsTable,
     pub budget: BudgetTable,
     pub workspace: WorkspaceTable,
     pub filesystem: FilesystemTable,
     pub env: EnvTable,
+    pub network: NetworkTable,
+    /// Each is a variable that holds a placeholder. The proxy puts in the real value.
+    pub secrets: BTreeMap<At<String>, SecretTable>,
     pub agent: AgentTable,
+    pub approvals: ApprovalsTable,
+    pub notify: NotifyTable,
+    /// Commands and their expected decisions, for `pinfold policy check`.
+    pub example: Vec<At<ExampleTable>>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct AgentTable {
-    pub calls: Vec<Spanned<WrittenRule>>,
-}
-
-#[derive(Default, Deserialize)]
+/// Deny beats ask, ask beats allow, and what no rule allows is denied.
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CommandsTable {
-    pub allow: Vec<Spanned<WrittenRule>>,
-    pub ask: Vec<Spanned<WrittenRule>>,
-    pub deny: Vec<Spanned<WrittenRule>>,
+    pub allow: Vec<At<WrittenRule>>,
+    /// These wait for a person's approval.
+    pub ask: Vec<At<WrittenRule>>,
+    pub deny: Vec<At<WrittenRule>>,
+    /// Whether programs that the session can write may run.
     pub workspace: Option<bool>,
+    /// Whether the session may use ptrace, which weakens rules on arguments.
     pub debug: Option<bool>,
 }
 
-#[derive(Default, Deserialize)]
+/// At any moment, for the whole session.
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LimitsTable {
-    pub memory: Option<Spanned<Size>>,
-    pub cpus: Option<Spanned<f64>>,
-    pub processes: Option<Spanned<u64>>,
-    pub disk: Option<Spanned<Size>>,
-    pub timeout: Option<Spanned<Span>>,
-    pub output: Option<Spanned<Size>>,
+    pub memory: Option<At<Size>>,
+    pub cpus: Option<At<f64>>,
+    /// Threads count too.
+    pub processes: Option<At<u64>>,
+    pub disk: Option<At<Size>>,
+    /// Of one call.
+    pub timeout: Option<At<Span>>,
+    /// How much of each stream is kept.
+    pub output: Option<At<Size>>,
+    /// Don't start unless the kernel holds memory, cpus and processes.
     pub strict: Option<bool>,
+    /// Only in a ceiling: how many sessions may run at once.
+    pub sessions: Option<At<u64>>,
 }
 
-#[derive(Default, Deserialize)]
+/// In total.
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BudgetTable {
     pub calls: Option<u64>,
     pub tools: ToolsTable,
-    pub commands: BTreeMap<Spanned<String>, u64>,
+    /// How often the commands that each rule matches may start.
+    pub commands: BTreeMap<At<String>, u64>,
     pub wall: Option<Span>,
     pub cpu: Option<Span>,
+    /// Failed calls in a row.
     pub failures: Option<u64>,
+    /// Failures of the same call on the same workspace.
     pub repeats: Option<u64>,
+    /// Reported from outside, with `pinfold charge`.
     pub counters: BTreeMap<String, u64>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ToolsTable {
     pub exec: Option<u64>,
@@ -75,36 +94,98 @@ pub struct ToolsTable {
     pub edit: Option<u64>,
 }
 
-#[derive(Default, Deserialize)]
+/// Patterns are written as in a .gitignore.
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct WorkspaceTable {
-    pub hide: Vec<Spanned<String>>,
-    pub show: Vec<Spanned<String>>,
-    pub exclude: Vec<Spanned<String>>,
+    /// Readable, never changed.
+    pub protect: Vec<At<String>>,
+    /// Neither seen nor stored.
+    pub hide: Vec<At<String>>,
+    /// Exceptions to `hide`, and to the hiding of credentials.
+    pub show: Vec<At<String>>,
+    /// Too big to bring.
+    pub exclude: Vec<At<String>>,
     pub readonly: Option<bool>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FilesystemTable {
-    pub read: Vec<Spanned<String>>,
-    pub home: Vec<Spanned<String>>,
+    /// More of the host, read-only.
+    pub read: Vec<At<String>>,
+    /// Copied into the private home folder, and never stored.
+    pub home: Vec<At<String>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct EnvTable {
+    /// Names of variables to take from the caller.
     pub pass: Vec<String>,
-    pub set: BTreeMap<Spanned<String>, toml::Value>,
+    #[schemars(with = "BTreeMap<String, serde_json::Value>")]
+    pub set: BTreeMap<At<String>, toml::Value>,
 }
 
-/// `"git push"`, or `{ rule = "git push", reason = "…" }`.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NetworkTable {
+    /// Such as "example.com", "*.example.com:8443" or "10.1.0.0/16:443". Without a port, 80 and 443.
+    pub allow: Vec<At<String>>,
+    /// Each port inside is carried to one "host:port" outside.
+    pub forward: BTreeMap<At<String>, String>,
+    /// Whether --publish may be used.
+    pub publish: Option<bool>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SecretTable {
+    /// The caller's variable that holds the value.
+    pub env: Option<String>,
+    /// The file that holds the value.
+    pub file: Option<String>,
+    /// The only hosts that get it. They are allowed too.
+    pub hosts: Vec<At<String>>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct AgentTable {
+    /// Which of an agent's execs open a call.
+    pub calls: Vec<At<WrittenRule>>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ApprovalsTable {
+    /// No answer in this time is a no.
+    pub timeout: Option<Span>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NotifyTable {
+    /// Run on the host by `sh -c` when an approval is wanted, or a budget reaches 80%.
+    pub command: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExampleTable {
+    /// One program and its arguments, quoted as for a shell.
+    pub command: String,
+    pub decision: Decision,
+}
+
+/// A program, and then words that its arguments start with.
 pub struct WrittenRule(pub RuleTable);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RuleTable {
     pub rule: String,
+    /// Shown with a refusal.
     pub reason: Option<String>,
 }
 
@@ -132,54 +213,26 @@ impl<'de> Deserialize<'de> for WrittenRule {
     }
 }
 
-/// A TOML file's text, with the name that messages use for it.
-pub struct Document<'a> {
-    name: &'a str,
-    text: &'a str,
-    line_ends: Vec<usize>,
+/// Gives a type that can be written in two ways its schema.
+macro_rules! written_as {
+    ($type:ident, $other:ty, $description:literal) => {
+        impl JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!({ "description": $description, "anyOf": [{ "type": "string" }, generator.subschema_for::<$other>()] })
+            }
+        }
+    };
 }
 
-impl<'a> Document<'a> {
-    pub fn new(name: &'a str, text: &'a str) -> Self {
-        Self { name, text, line_ends: text.match_indices('\n').map(|(at, _)| at).collect() }
-    }
+written_as!(WrittenRule, RuleTable, "A program, and then words that its arguments start with, such as \"npm run *\".");
+written_as!(Size, u64, "Such as \"512M\" or \"4GiB\", or a number of bytes.");
+written_as!(Span, f64, "Such as \"30s\" or \"1h30m\", or a number of seconds.");
 
-    pub fn parse(&self) -> Result<PolicyFile> {
-        toml::from_str(self.text).map_err(|error| {
-            let start = error.span().map_or(0, |span| span.start);
-            let message = error.message();
-            // Serde lists the unknown key and then the known ones, each in backticks.
-            let mut keys = message.split('`').skip(1).step_by(2);
-            match keys.next().filter(|_| message.starts_with("unknown field")) {
-                Some(key) => {
-                    let guess = nearest(key, keys.clone()).unwrap_or_default();
-                    self.error_at(start, format!("unknown key `{key}`; the nearest is `{guess}`"))
-                        .hint(format!("the keys here are {}", keys.collect::<Vec<_>>().join(", ")))
-                }
-                None => {
-                    let line = self.text.lines().nth(self.line(start) - 1).unwrap_or_default().trim();
-                    let line: String = line.chars().take(100).collect();
-                    let message = message.replace("u64", "a whole number, 0 or more").replace("f64", "a number");
-                    self.error_at(start, format!("{message}, in `{line}`"))
-                }
-            }
-        })
-    }
-
-    /// `team.toml:4`.
-    pub fn place<T>(&self, value: &Spanned<T>) -> String {
-        format!("{}:{}", self.name, self.line(value.span().start))
-    }
-
-    pub fn error<T>(&self, value: &Spanned<T>, message: impl Display) -> Error {
-        self.error_at(value.span().start, message)
-    }
-
-    fn error_at(&self, offset: usize, message: impl Display) -> Error {
-        Error::new(format!("{}:{}: {message}", self.name, self.line(offset)))
-    }
-
-    fn line(&self, offset: usize) -> usize {
-        self.line_ends.partition_point(|&end| end < offset) + 1
-    }
+/// The JSON Schema of a policy file.
+pub fn schema() -> serde_json::Value {
+    schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<PolicyFile>().into()
 }

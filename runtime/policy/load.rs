@@ -1,14 +1,12 @@
-//! Finds a policy, and folds it onto the ones that it extends.
+//! Finds a policy or a ceiling, and the policies that it extends.
 
 use std::io::Read;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use toml::Spanned;
-
-use super::file::{
-    BudgetTable, CommandsTable, Document, EnvTable, FilesystemTable, LimitsTable, WorkspaceTable, WrittenRule,
-};
-use super::{Account, Policy, Rule, Size, Span, Tool};
+use super::document::Document;
+use super::file::PolicyFile;
+use super::listing::Origins;
+use super::{Ceiling, Decision, Policy, Rule, Size};
 use crate::error::{Context, Error, Result};
 use crate::text::Text;
 
@@ -19,10 +17,30 @@ const BUILT_IN: [(&str, &str); 3] = [
 ];
 const LARGEST_FILE: Size = Size(1 << 20);
 
+/// A command that a policy says it should decide in a certain way.
+pub struct Example {
+    pub origin: String,
+    pub argv: Vec<String>,
+    pub decision: Decision,
+}
+
+/// What the tools for policies need to know, and a session does not.
+#[derive(Default)]
+pub struct Notes {
+    pub origins: Origins,
+    /// Of the file itself, not of those that it extends.
+    pub examples: Vec<Example>,
+}
+
 impl Policy {
     /// Loads a built-in policy by name, or a file by path.
     pub fn load(reference: &str) -> Result<Self> {
-        load(reference, Path::new(""), &mut Vec::new())
+        load(reference, Path::new(""), &mut Vec::new(), None)
+    }
+
+    pub fn load_with_notes(reference: &str) -> Result<(Self, Notes)> {
+        let mut notes = Notes::default();
+        Ok((load(reference, Path::new(""), &mut Vec::new(), Some(&mut notes))?, notes))
     }
 
     /// Adds a rule as a policy's own `allow` would.
@@ -33,201 +51,111 @@ impl Policy {
         Ok(())
     }
 
-    fn withdraw(&mut self, replacements: &[Rule]) {
-        for rules in [&mut self.commands.allow, &mut self.commands.ask, &mut self.commands.deny] {
-            rules.retain(|rule| replacements.iter().all(|new| new.text() != rule.text()));
-        }
-    }
-
-    fn add_commands(&mut self, table: CommandsTable, document: &Document) -> Result<()> {
-        let (allow, ask, deny) =
-            (rules(table.allow, document)?, rules(table.ask, document)?, rules(table.deny, document)?);
-        self.withdraw(&allow);
-        self.withdraw(&ask);
-        let commands = &mut self.commands;
-        commands.allow.extend(allow);
-        commands.ask.extend(ask);
-        // A policy's own rule comes first, so that its reason is the one given.
-        commands.deny.splice(..0, deny);
-        commands.workspace = table.workspace.unwrap_or(commands.workspace);
-        commands.debug = table.debug.unwrap_or(commands.debug);
+    pub fn allow_host(&mut self, text: &str) -> Result<()> {
+        self.network.allow.push(text.parse().map_err(Error::new)?);
         Ok(())
     }
+}
 
-    fn add_limits(&mut self, table: LimitsTable, document: &Document) -> Result<()> {
-        fn set<T: Copy + PartialOrd + std::fmt::Display>(
-            document: &Document,
-            (key, limit, written): (&str, &mut T, Option<Spanned<T>>),
-            range: std::ops::RangeInclusive<T>,
-        ) -> Result<()> {
-            let Some(written) = written else { return Ok(()) };
-            *limit = *written.get_ref();
-            if range.contains(limit) {
-                return Ok(());
-            }
-            Err(document
-                .error(&written, format!("`{key}` is {limit}, but must be from {} to {}", range.start(), range.end())))
+impl Ceiling {
+    pub fn load(path: &Path) -> Result<(Self, Notes)> {
+        let (name, mut notes, mut policy) = (Text::from(path).to_string(), Notes::default(), Policy::unbounded());
+        let text = read(path).with_context(|| format!("cannot read the ceiling {name}"))?;
+        let document = Document::new(&name, &text);
+        let file: PolicyFile = document.parse()?;
+        if let Some(parent) = &file.extends {
+            return Err(document.error(parent, "a ceiling extends nothing"));
         }
-        let limits = &mut self.limits;
-        set(document, ("memory", &mut limits.memory, table.memory), Size(8 << 20)..=Size(1 << 50))?;
-        set(document, ("cpus", &mut limits.cpus, table.cpus), 0.01..=65_536.0)?;
-        set(document, ("processes", &mut limits.processes, table.processes), 1..=4_000_000)?;
-        set(document, ("disk", &mut limits.disk, table.disk), Size(512 << 10)..=Size(1 << 60))?;
-        set(
-            document,
-            ("timeout", &mut limits.timeout, table.timeout),
-            Span::from_millis(1)..=Span::from_millis(u64::MAX),
-        )?;
-        set(document, ("output", &mut limits.output, table.output), Size(0)..=Size(256 << 20))?;
-        limits.strict = table.strict.unwrap_or(limits.strict);
-        Ok(())
+        let sessions = file.limits.sessions.as_deref().copied();
+        notes.add(&file, &document)?;
+        policy.add(file, &document, path.parent().unwrap_or(path))?;
+        let keys: std::collections::BTreeSet<_> =
+            notes.origins.keys().filter(|key| !key.contains('=')).cloned().collect();
+        if !keys.contains("commands.allow") {
+            policy.commands.allow.push(Rule::new("*", name.clone(), None).map_err(Error::new)?);
+        }
+        Ok((
+            Self {
+                path: path.into(),
+                hash: Self::hash(text.as_bytes()),
+                policy: Policy { name, ..policy },
+                keys,
+                sessions,
+            },
+            notes,
+        ))
     }
+}
 
-    fn add_budget(&mut self, table: BudgetTable, document: &Document) -> Result<()> {
-        let written = [
-            (Account::Calls, table.calls),
-            (Account::Tool(Tool::Exec), table.tools.exec),
-            (Account::Tool(Tool::Read), table.tools.read),
-            (Account::Tool(Tool::Write), table.tools.write),
-            (Account::Tool(Tool::Edit), table.tools.edit),
-            (Account::Wall, table.wall.map(Span::millis)),
-            (Account::Cpu, table.cpu.map(Span::millis)),
-            (Account::Failures, table.failures),
-            (Account::Repeats, table.repeats),
-        ];
-        let budget = &mut self.budget.0;
-        budget.extend(written.into_iter().filter_map(|(account, most)| Some((account, most?))));
-        budget.extend(table.counters.into_iter().map(|(name, most)| (Account::Counter(name), most)));
-        for (text, most) in table.commands {
-            let rule = Rule::new(text.get_ref(), String::new(), None).map_err(|why| document.error(&text, why))?;
-            budget.insert(Account::Command(rule.text().into()), most);
-        }
-        Ok(())
-    }
-
-    fn add_workspace(&mut self, table: WorkspaceTable, document: &Document) -> Result<()> {
-        let read = |written: Vec<Spanned<String>>| -> Result<Vec<String>> {
-            written.iter().map(|entry| pattern(entry.get_ref()).map_err(|why| document.error(entry, why))).collect()
-        };
-        let (hide, rules) = (read(table.hide)?, &mut self.workspace);
-        rules.show.retain(|shown| !hide.contains(shown));
-        rules.hide.extend(hide);
-        rules.show.extend(read(table.show)?);
-        rules.exclude.extend(read(table.exclude)?);
-        rules.readonly = table.readonly.unwrap_or(rules.readonly);
-        Ok(())
-    }
-
-    fn add_filesystem(&mut self, table: FilesystemTable, document: &Document) -> Result<()> {
-        for entry in &table.read {
-            let path = match (entry.get_ref().strip_prefix("~/"), std::env::home_dir()) {
-                (Some(rest), Some(home)) => home.join(rest),
-                _ => PathBuf::from(entry.get_ref()),
-            };
-            if !path.is_absolute()
-                || path.parent().is_none()
-                || path.components().any(|part| part == Component::ParentDir)
-            {
-                return Err(document.error(entry, "`read` takes absolute paths beneath `/`, without `..`"));
-            }
-            self.filesystem.read.push(path.components().collect::<PathBuf>().into());
-        }
-        for entry in &table.home {
-            let path = Path::new(entry.get_ref().trim_start_matches("~/").trim_start_matches("./"));
-            if path.file_name().is_none() || !path.components().all(|part| matches!(part, Component::Normal(_))) {
-                return Err(document.error(entry, "`home` takes paths inside the home folder, without `..`"));
-            }
-            self.filesystem.home.push(path.components().collect::<PathBuf>().into());
-        }
-        Ok(())
-    }
-
-    fn add_env(&mut self, table: EnvTable, document: &Document) -> Result<()> {
-        self.env.pass.extend(table.pass);
-        for (name, value) in table.set {
-            let value = match value {
-                toml::Value::String(text) => text,
-                toml::Value::Integer(number) => number.to_string(),
-                toml::Value::Boolean(flag) => flag.to_string(),
-                _ => return Err(document.error(&name, format!("the value of `{name}` must be a string"))),
-            };
-            if name.get_ref().is_empty() || name.get_ref().contains(['=', '\0']) || value.contains('\0') {
-                return Err(document.error(&name, format!("`{name}` can't be set as an environment variable")));
-            }
-            self.env.set.insert(name.into_inner(), value);
-        }
+impl Notes {
+    fn add(&mut self, file: &PolicyFile, document: &Document) -> Result<()> {
+        self.origins.extend(document.origins());
+        let examples = file.example.iter().map(|example| {
+            let argv = shlex::split(&example.command).filter(|argv| !argv.is_empty());
+            let argv = argv
+                .ok_or_else(|| document.error(example, "the example's command is empty, or has an unclosed quote"))?;
+            Ok(Example { origin: document.place(example), argv, decision: example.decision })
+        });
+        self.examples = examples.collect::<Result<_>>()?;
         Ok(())
     }
 }
 
 /// `chain` holds the files that led here.
-fn load(reference: &str, folder: &Path, chain: &mut Vec<PathBuf>) -> Result<Policy> {
+fn load(reference: &str, folder: &Path, chain: &mut Vec<PathBuf>, mut notes: Option<&mut Notes>) -> Result<Policy> {
     let path = folder.join(reference);
     let (name, text) = match BUILT_IN.iter().find(|(name, _)| *name == reference) {
         Some((name, text)) => (name.to_string(), text.to_string()),
-        None => (Text::from(path.as_path()).to_string(), read(&path, chain)?),
+        None => {
+            let (name, real) =
+                (Text::from(path.as_path()).to_string(), path.canonicalize().unwrap_or_else(|_| path.clone()));
+            if chain.contains(&real) {
+                return Err(Error::new(format!("the policy {name} extends itself")));
+            }
+            chain.push(real);
+            let built_in =
+                || format!("give a file, or a built-in policy: {}", BUILT_IN.map(|(name, _)| name).join(", "));
+            let text = read(&path)
+                .with_context(|| format!("cannot read the policy {name}"))
+                .map_err(|error| error.hint(built_in()))?;
+            (name, text)
+        }
     };
-    let document = Document::new(&name, &text);
-    let file = document.parse()?;
+    let (document, folder) = (Document::new(&name, &text), path.parent().unwrap_or(folder));
+    let file: PolicyFile = document.parse()?;
+    if let Some(sessions) = &file.limits.sessions {
+        return Err(
+            document.error(sessions, "`sessions` belongs in a ceiling, since a policy binds only its own session")
+        );
+    }
     let mut policy = match &file.extends {
-        Some(parent) => load(parent.get_ref(), path.parent().unwrap_or(folder), chain)
+        Some(parent) => load(parent, folder, chain, notes.as_deref_mut())
             .map_err(|error| Error { message: document.error(parent, &error).message, ..error })?,
         None if reference == "minimal" => Policy::default(),
-        None => load("default", folder, chain)?,
+        None => load("default", folder, chain, notes.as_deref_mut())?,
     };
-    policy.add_commands(file.commands, &document)?;
-    policy.add_limits(file.limits, &document)?;
-    policy.add_budget(file.budget, &document)?;
-    policy.add_workspace(file.workspace, &document)?;
-    policy.add_filesystem(file.filesystem, &document)?;
-    policy.add_env(file.env, &document)?;
-    policy.agent.calls.extend(rules(file.agent.calls, &document)?);
+    notes.map(|notes| notes.add(&file, &document)).transpose()?;
+    policy.add(file, &document, folder)?;
     Ok(Policy { name, ..policy })
 }
 
-fn read(path: &Path, chain: &mut Vec<PathBuf>) -> Result<String> {
-    let step = || format!("cannot read the policy {}", Text::from(path));
-    let file = std::fs::File::open(path).with_context(step).map_err(|error| {
-        error.hint(format!("give a file, or a built-in policy: {}", BUILT_IN.map(|(name, _)| name).join(", ")))
-    })?;
-    let real = path.canonicalize().unwrap_or_else(|_| path.into());
-    if chain.contains(&real) {
-        return Err(Error::new(format!("the policy {} extends itself", Text::from(path))));
-    }
-    chain.push(real);
+fn read(path: &Path) -> std::io::Result<String> {
     let mut text = String::new();
-    if file.take(LARGEST_FILE.0 + 1).read_to_string(&mut text).with_context(step)? as u64 > LARGEST_FILE.0 {
-        return Err(Error::new(format!("{}: it is larger than {LARGEST_FILE}", step())));
+    if std::fs::File::open(path)?.take(LARGEST_FILE.0 + 1).read_to_string(&mut text)? as u64 > LARGEST_FILE.0 {
+        return Err(std::io::Error::other(format!("it is larger than {LARGEST_FILE}")));
     }
     Ok(text)
-}
-
-fn rules(written: Vec<Spanned<WrittenRule>>, document: &Document) -> Result<Vec<Rule>> {
-    let rule = |entry: &Spanned<WrittenRule>| {
-        let WrittenRule(table) = entry.get_ref();
-        Rule::new(&table.rule, document.place(entry), table.reason.clone()).map_err(|why| document.error(entry, why))
-    };
-    written.iter().map(rule).collect()
-}
-
-fn pattern(written: &str) -> Result<String, String> {
-    let pattern = written.strip_prefix("./").map_or(written.to_owned(), |rest| format!("/{rest}"));
-    if pattern.trim().is_empty() || pattern.starts_with(['!', '#']) || pattern.split('/').any(|part| part == "..") {
-        return Err(format!("`{written}` is not a pattern for paths inside the source"));
-    }
-    let mut builder = ignore::gitignore::GitignoreBuilder::new("");
-    builder.allow_unclosed_class(false).add_line(None, &pattern).map_err(|error| error.to_string())?;
-    Ok(pattern)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::policy::Span;
 
     fn load_text(text: &str) -> Result<Policy> {
         let scratch = tempfile::tempdir().unwrap();
         std::fs::write(scratch.path().join("team.toml"), text).unwrap();
-        load("team.toml", scratch.path(), &mut Vec::new())
+        load("team.toml", scratch.path(), &mut Vec::new(), None)
     }
 
     #[test]
@@ -268,6 +196,11 @@ mod tests {
             "filesystem.read = ['relative']",
             "workspace.hide = ['a[']",
             "extends = 'team.toml'",
+            "limits.sessions = 2",
+            "network.allow = ['a b']",
+            "network.forward = { 5432 = 'no-port' }",
+            "secrets.A = { env = 'A' }",
+            "secrets.A = { hosts = ['example.com'] }",
         ] {
             assert!(load_text(text).unwrap_err().message.contains("team.toml:1: "), "{text}");
         }

@@ -1,9 +1,16 @@
 //! What a session may do and spend. Everything here is a pure decision, apart from reading policy files.
 
 mod budget;
+mod ceiling;
 mod commands;
+mod document;
 mod file;
+mod fold;
+mod hosts;
+mod lint;
+mod listing;
 mod load;
+mod network;
 mod programs;
 mod rule;
 mod units;
@@ -13,7 +20,14 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub use budget::{Account, Amounts, Budget, Ledger};
-pub use commands::{Commands, Decision, Form, Program, Verdict};
+pub use ceiling::Ceiling;
+pub use commands::{CommandRules, Commands, Decision, Form, Ground, Program, Verdict, WORKSPACE_RULE};
+pub use file::schema;
+pub use hosts::{Endpoint, HostRule, is_public};
+pub use lint::warnings;
+pub use listing::listing;
+pub use load::Notes;
+pub use network::{Forward, Network, PROXY_PORT, Secret};
 pub use programs::{Programs, glob_matches};
 pub use rule::Rule;
 pub use units::{Size, Span};
@@ -32,6 +46,18 @@ pub struct Policy {
     pub filesystem: Filesystem,
     pub env: Env,
     pub agent: AgentRules,
+    pub network: Network,
+    /// By the variable that holds the placeholder. Values are never part of a policy.
+    pub secrets: BTreeMap<String, Secret>,
+    pub approvals: Approvals,
+    /// A shell command, run on the host.
+    pub notify: Option<String>,
+    pub ceilings: Vec<Ceiling>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Approvals {
+    pub timeout: Span,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -57,7 +83,17 @@ pub struct WorkspaceRules {
     pub hide: Vec<String>,
     pub show: Vec<String>,
     pub exclude: Vec<String>,
+    pub protect: Vec<String>,
+    /// What a ceiling hides. No `show` opens these.
+    pub forbid: Vec<String>,
     pub readonly: bool,
+}
+
+impl WorkspaceRules {
+    /// The patterns that decide which files a workspace has.
+    pub fn kept_out(&self) -> [Vec<String>; 4] {
+        [&self.hide, &self.forbid, &self.exclude, &self.show].map(Vec::clone)
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -131,6 +167,8 @@ pub enum DenialKind {
     Budget,
     Limit,
     Path,
+    Network,
+    Protect,
 }
 
 impl Denial {
@@ -146,11 +184,38 @@ impl Denial {
             .hint(format!("raise `{key}` under [limits] in a policy"))
     }
 
+    /// No change to the session's own policy would help.
+    pub fn by_ceiling(self, ceiling: &str) -> Self {
+        let origin = self.origin.or_else(|| Some(ceiling.into()));
+        Self { origin, hint: Some(format!("the ceiling {ceiling} decides this; ask whoever keeps it")), ..self }
+    }
+
     pub fn rule(self, rule: impl Into<String>) -> Self {
         Self { rule: Some(rule.into()), ..self }
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {
         Self { hint: Some(hint.into()), ..self }
+    }
+}
+
+impl std::fmt::Display for Denial {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let one_line = |text: &str| crate::text::escape(text.as_bytes(), "");
+        let heading = if self.kind == DenialKind::Limit { "over limit" } else { "refused" };
+        let rule = self.rule.as_ref().map(|rule| match &self.origin {
+            Some(origin) => format!("\"{rule}\" ({origin})"),
+            None => rule.clone(),
+        });
+        write!(f, "{heading}: {}", one_line(&self.subject))?;
+        let fields = [
+            ("started by:", self.started_by.as_ref()),
+            ("rule:", rule.as_ref()),
+            ("reason:", Some(&self.reason)),
+            ("hint:", self.hint.as_ref()),
+        ];
+        fields
+            .into_iter()
+            .try_for_each(|(name, value)| value.map_or(Ok(()), |value| write!(f, "\n  {name:<12}{}", one_line(value))))
     }
 }

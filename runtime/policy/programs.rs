@@ -21,6 +21,7 @@ pub struct Programs {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Syntax {
+    pub subcommands: bool,
     pub valued: Vec<String>,
     pub plain: Vec<String>,
     pub aliases: BTreeMap<String, Vec<String>>,
@@ -49,6 +50,10 @@ impl Programs {
 
     pub fn is_interpreter(&self, name: &str) -> bool {
         any_matches(&self.interpreters, name)
+    }
+
+    pub fn has_helpers(&self, name: &str) -> bool {
+        self.helpers.iter().any(|group| any_matches(&group.of, name))
     }
 
     pub(super) fn syntax(&self, name: &str) -> &Syntax {

@@ -27,6 +27,12 @@ pub(super) enum Reading {
     Suspicious,
 }
 
+impl PartialEq for Rule {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
 impl Rule {
     pub fn new(text: &str, origin: String, reason: Option<String>) -> Result<Self, String> {
         // Most rules are one word.
@@ -45,6 +51,10 @@ impl Rule {
         &self.text
     }
 
+    pub fn words(&self) -> Vec<String> {
+        shlex::split(&self.text).unwrap_or_default()
+    }
+
     /// A name, a path or a glob.
     pub fn program(&self) -> &str {
         self.text.split(' ').next().unwrap_or_default().trim_matches(['"', '\''])
@@ -61,7 +71,7 @@ impl Rule {
         if !self.text.contains(' ') {
             return true;
         }
-        let words = shlex::split(&self.text).unwrap_or_default();
+        let words = self.words();
         let mut words = words.get(1..).unwrap_or_default();
         // A final `*` also stands for no arguments at all.
         while let [rest @ .., last] = words
@@ -79,7 +89,13 @@ impl Rule {
                 index == 0 && table.get(word).is_some_and(|others| others.contains(arg))
             };
             let fits = |arg: &String| {
-                glob_matches(word, arg)
+                // An option is not the subcommand that a glob stands for.
+                let is_stray_option = index == 0
+                    && reading == Reading::Certain
+                    && syntax.subcommands
+                    && arg.starts_with('-')
+                    && !word.starts_with('-');
+                (glob_matches(word, arg) && !is_stray_option)
                     || (reading != Reading::Certain && spelled_as(&syntax.aliases, arg))
                     || (reading == Reading::Suspicious && spelled_as(&syntax.parts, arg))
             };
@@ -87,6 +103,15 @@ impl Rule {
         }
         !positions.is_empty()
     }
+}
+
+/// The subcommand, for a program that is known to have them.
+pub(super) fn subcommand<'a>(name: &str, args: &'a [String]) -> Option<&'a String> {
+    let (syntax, mut positions) = (Programs::known().syntax(name), BTreeSet::from([0]));
+    skip_options(&mut positions, args, syntax, Reading::Certain);
+    let is_word =
+        |arg: &&String| !arg.is_empty() && arg.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    args.get(*positions.last()?).filter(is_word).filter(|_| syntax.subcommands)
 }
 
 /// Adds every position that can be reached from `positions` by stepping over options.

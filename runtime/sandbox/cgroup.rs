@@ -72,6 +72,14 @@ impl Cgroups {
         self.folders.iter().any(|(name, _)| *name == controller).then_some(version)
     }
 
+    /// Changes one controller's limit. Returns whether that worked.
+    pub(super) fn limit(&self, controller: &str, limits: &Limits) -> bool {
+        let mut scratch = Self::default();
+        scratch.is_v2 = self.is_v2;
+        let mut folders = self.folders.iter().filter(|(name, _)| *name == controller);
+        folders.all(|(_, folder)| scratch.set_up(controller, folder, limits).is_ok())
+    }
+
     /// How many processes the kernel has killed for memory.
     pub fn memory_kills(&self) -> u64 {
         read_counter(self.memory_events.as_ref(), "oom_kill ").unwrap_or(0)

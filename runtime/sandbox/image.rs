@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error, Result};
-use crate::policy::Filesystem;
+use crate::policy::Policy;
 use crate::text::Text;
 use crate::trace::Image;
 
@@ -67,9 +67,11 @@ impl Place {
     }
 }
 
-pub fn host_image(home: &Path, source: &Path, state: &Path, granted: &Filesystem) -> Result<Image> {
+pub fn host_image(home: &Path, source: &Path, state: &Path, policy: &Policy) -> Result<Image> {
+    let granted = &policy.filesystem;
     let is_system = |path: &Path| SYSTEM.iter().any(|folder| path.starts_with(folder));
     let is_safe = |path: &Path| {
+        let path = &path.canonicalize().unwrap_or_else(|_| path.into());
         !home.starts_with(path)
             && !path.starts_with(state)
             && !NEVER_WHOLE.iter().any(|shared| path == Path::new(shared))
@@ -101,7 +103,9 @@ pub fn host_image(home: &Path, source: &Path, state: &Path, granted: &Filesystem
                 None => drop(
                     toolchains.insert(
                         prefix_of(&folder)
-                            .filter(|prefix| is_safe(prefix) && !source.starts_with(prefix))
+                            .filter(|prefix| {
+                                is_safe(prefix) && prefix.canonicalize().is_ok_and(|real| !source.starts_with(real))
+                            })
                             .unwrap_or(&folder)
                             .into(),
                     ),
@@ -118,6 +122,9 @@ pub fn host_image(home: &Path, source: &Path, state: &Path, granted: &Filesystem
     masked.extend(["credentials", "credentials.toml"].map(|login| CARGO.path(home).join(login)));
     masked.retain(|path| path.is_file() && !granted.read.contains(&path.as_path().into()));
     masked.push(state.into());
+    masked.extend(policy.secret_files());
+    let private: Vec<PathBuf> =
+        [home, source, state].map(PathBuf::from).into_iter().chain(policy.secret_files()).collect();
 
     let mut read_only: BTreeSet<PathBuf> = toolchains;
     for path in granted.read.iter().map(Text::as_path) {
@@ -141,8 +148,8 @@ pub fn host_image(home: &Path, source: &Path, state: &Path, granted: &Filesystem
         .into_iter()
         .filter_map(|path| Some((path.canonicalize().ok().filter(|real| *real != path)?, path)))
     {
-        // Seen through a link, the state folder has another path.
-        masked.extend(state.strip_prefix(&real).map(|rest| path.join(rest)));
+        // Seen through a link, what is private has another path.
+        masked.extend(private.iter().filter_map(|private| Some(path.join(private.strip_prefix(&real).ok()?))));
         // A program reached through a link looks for its files beside its real path.
         read_only.insert(real);
     }

@@ -7,11 +7,12 @@ mod image;
 mod mounts;
 mod native;
 mod private_home;
+mod protect;
 mod rootfs;
 mod user;
 
 pub use cgroup::remove_cgroups;
 pub use image::host_image;
-pub use native::{Container, Folders, Groundwork, Plan};
+pub use native::{Container, Folders, Groundwork, Mounted, Plan};
 pub use private_home::{HomeSeed, plant_home, remove_copied};
 pub use user::User;

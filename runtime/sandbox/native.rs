@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
@@ -16,12 +17,12 @@ use serde::{Deserialize, Serialize};
 use super::cgroup::Cgroups;
 use super::hierarchy::Hierarchy;
 use super::user::{User, enter_user_namespace};
-use super::{host, rootfs};
+use super::{host, protect, rootfs};
 use crate::error::{Context, Error, Result};
 use crate::guest::{self, protocol::Setup};
 use crate::policy::Limits;
 use crate::sys::fs::{self, Owner};
-use crate::sys::mount::{self, Mounted};
+use crate::sys::mount;
 use crate::sys::process::{self, CloneFlags};
 use crate::text::Text;
 use crate::trace::{Enforcer, Image, View};
@@ -31,6 +32,8 @@ use crate::wire::{self, Inbox};
 pub struct Folders {
     pub home: PathBuf,
     pub tmp: PathBuf,
+    /// Certificate authorities, which the session can only read.
+    pub trust: PathBuf,
     /// Changes to package caches.
     pub caches: PathBuf,
     /// The working copy, and what overlays need while they are mounted.
@@ -59,7 +62,7 @@ impl Folders {
     }
 
     /// Makes those that are missing.
-    pub fn prepare(&self, image: &Image, owner: Owner) -> io::Result<()> {
+    pub fn prepare(&self, image: &Image, owner: Owner, has_trust: bool) -> io::Result<()> {
         let caches: Vec<_> = (0..image.caches.len()).map(|index| self.cache(index)).collect();
         // A volatile overlay won't mount on a work folder that has been used.
         let works: Vec<_> = caches.iter().map(|[_, work]| work.clone()).chain([self.work()]).collect();
@@ -70,6 +73,10 @@ impl Folders {
         for folder in [&self.home, &self.tmp, &self.files()].into_iter().chain(caches.iter().map(|[files, _]| files)) {
             make(folder)?;
             owner.give(rustix::fs::CWD, &Text::from(folder.as_path()))?;
+        }
+        if has_trust {
+            make(&self.trust)?;
+            rustix::fs::chmod(&self.trust, 0o755.into())?;
         }
         rustix::fs::chmod(&self.tmp, 0o1777.into())?;
         works.iter().try_for_each(|work| make(work))
@@ -87,6 +94,12 @@ pub struct Plan<'a> {
     /// `None` prefers an overlay.
     pub view: Option<View>,
     pub readonly: bool,
+    /// Whether the guest is to wait for a list of protected paths.
+    pub protects: bool,
+    /// Where the session sees [`Folders::trust`].
+    pub trust_folder: Option<&'a str>,
+    /// To listen on, on the session's loopback.
+    pub ports: Vec<u16>,
     /// Whether there is a budget for CPU time, which is worth a cgroup.
     pub meters_cpu: bool,
     /// The backend fills in the parts that depend on what the host can enforce.
@@ -132,7 +145,7 @@ struct Limiting {
 /// The part of making a container that does not depend on the session, and so can be done while
 /// the source is being scanned.
 pub struct Groundwork {
-    host_mounts: Vec<Mounted>,
+    host_mounts: Vec<mount::Mounted>,
     cgroup_name: String,
     hierarchy: Hierarchy,
     network: OwnedFd,
@@ -159,15 +172,25 @@ impl Groundwork {
     }
 }
 
-impl Container {
+/// A container whose root is mounted, and whose workspace can be filled.
+pub struct Mounted {
+    container: Container,
+    socket: UnixStream,
+    inbox: Inbox,
+    /// A writable handle on the view.
+    pub root: OwnedFd,
+    /// One for each of the plan's ports.
+    pub listeners: Vec<TcpListener>,
+}
+
+impl Mounted {
     /// Makes the container. `meanwhile` runs while the guest mounts its root. It hears of the cgroups
     /// before they are made, so that they can be reclaimed after a crash.
-    /// Also returns the socket to the guest, and the root of the view.
     pub fn start(
         groundwork: Groundwork,
         plan: &Plan,
         meanwhile: impl FnOnce(&[PathBuf]) -> Result<()>,
-    ) -> Result<(Self, UnixStream, OwnedFd)> {
+    ) -> Result<Self> {
         let limits_cpus = plan.limits.cpus < online_cpus();
         let mut cgroups =
             Cgroups::plan(&groundwork.hierarchy, &groundwork.cgroup_name, |controller| match controller {
@@ -196,11 +219,44 @@ impl Container {
         let _ = wire::send(&socket, &limiting, &[], &doors.iter().map(AsFd::as_fd).collect::<Vec<_>>());
 
         let mut inbox = Inbox::default();
-        let ready: Option<(Result<View>, _)> = inbox.receive(&socket).context("cannot hear from the guest")?;
-        let view = ready.ok_or_else(|| Error::new("the guest ended before it was ready"))?.0?;
+        let view = hear(&mut inbox, &socket)?;
         let root = inbox.take_fd().context("cannot open the workspace")?;
         let _namespaces = [inbox.take_fd().context("cannot keep the container's mounts")?, groundwork.network];
-        Ok((Self { guest, cgroups, enforcement: limiting.enforcement, view, _namespaces }, socket, root))
+        let listener =
+            |_| hear(&mut inbox, &socket).and_then(|()| Ok(inbox.take_fd().context("cannot take a listener")?.into()));
+        let listeners = plan.ports.iter().map(listener).collect::<Result<_>>()?;
+        let container = Container { guest, cgroups, enforcement: limiting.enforcement, view, _namespaces };
+        Ok(Self { container, socket, inbox, root, listeners })
+    }
+
+    pub fn view(&self) -> View {
+        self.container.view
+    }
+
+    /// Waits until the guest has given up its privileges. Also returns the socket to it.
+    pub fn finish(mut self, protected: Option<&Vec<Text>>) -> Result<(Container, UnixStream)> {
+        let _ = protected.map(|paths| wire::send(&self.socket, paths, &[], &[]));
+        hear(&mut self.inbox, &self.socket).map(|()| (self.container, self.socket))
+    }
+}
+
+fn hear<T: serde::de::DeserializeOwned>(inbox: &mut Inbox, socket: &UnixStream) -> Result<T> {
+    let said: Option<(Result<T>, _)> = inbox.receive(socket).context("cannot hear from the guest")?;
+    said.ok_or_else(|| Error::new("the guest ended before it was ready"))?.0
+}
+
+impl Container {
+    /// Changes the limits of the running container. Returns whether they are all held.
+    pub fn limit(&self, old: &Limits, new: &Limits) -> bool {
+        let is_held = |limit: &str, controller| match self.enforcement[limit] {
+            Enforcer::CgroupV1 | Enforcer::CgroupV2 => self.cgroups.limit(controller, new),
+            Enforcer::Hardware => new.cpus >= online_cpus(),
+            Enforcer::Affinity => new.cpus >= old.cpus,
+            _ => true,
+        };
+        (old.memory == new.memory || is_held("memory", "memory"))
+            && (old.processes == new.processes || is_held("processes", "pids"))
+            && (old.cpus == new.cpus || is_held("cpus", "cpu"))
     }
 
     /// Ends every process, without waiting.
@@ -247,9 +303,7 @@ fn enforcement(plan: &Plan, cgroups: &Cgroups, limits_cpus: bool) -> Result<BTre
 
 fn become_guest(plan: &Plan, groundwork: &Groundwork, socket: &UnixStream) -> i32 {
     let served = match set_up(plan, groundwork, socket) {
-        Ok((setup, view, root, oom_score)) => File::open("/proc/self/ns/mnt")
-            .and_then(|mounts| wire::send(socket, &Ok::<_, Error>(view), &[], &[root.as_fd(), mounts.as_fd()]))
-            .map(|()| drop(root))
+        Ok((setup, oom_score)) => wire::send(socket, &Ok::<_, Error>(()), &[], &[])
             .and_then(|()| guest::serve(socket.try_clone()?, &setup, oom_score)),
         Err(error) => wire::send(socket, &Err::<View, _>(error), &[], &[]),
     };
@@ -263,7 +317,7 @@ fn become_guest(plan: &Plan, groundwork: &Groundwork, socket: &UnixStream) -> i3
 }
 
 /// Runs in the guest, from the fork until it has no privilege left but ptrace over its own commands.
-fn set_up(plan: &Plan, groundwork: &Groundwork, socket: &UnixStream) -> Result<(Setup, View, OwnedFd, Option<File>)> {
+fn set_up(plan: &Plan, groundwork: &Groundwork, socket: &UnixStream) -> Result<(Setup, Option<File>)> {
     // Privileged: root, or every capability in the supervisor's user namespace.
     rustix::process::umask(0o022.into());
     nix::sched::setns(&groundwork.network, CloneFlags::CLONE_NEWNET)
@@ -273,11 +327,16 @@ fn set_up(plan: &Plan, groundwork: &Groundwork, socket: &UnixStream) -> Result<(
         .context("cannot bring up the loopback interface")
         .map_err(host::explain_namespaces)?;
     rustix::system::sethostname(plan.hostname.as_bytes()).context("cannot set the host name")?;
-    let (view, root) = rootfs::enter(plan, &groundwork.host_mounts)?;
+    let view = hand_over(plan, socket, rootfs::enter(plan, &groundwork.host_mounts)?)?;
 
     let mut inbox = Inbox::default();
     let limiting: Option<(Limiting, _)> = inbox.receive(socket).context("cannot hear from the supervisor")?;
     let (Limiting { cgroups, enforcement }, _) = limiting.ok_or_else(|| Error::new("the supervisor has gone"))?;
+    let protected: Option<(Vec<Text>, _)> =
+        plan.protects.then(|| inbox.receive(socket)).transpose().context("cannot hear from the supervisor")?.flatten();
+    let protected = protected.map(|(paths, _)| paths).unwrap_or_default();
+    let workspace_mounts =
+        protect::protect(plan.setup.workspace.as_path(), &protected).context("cannot mount the protected paths")?;
     (0..cgroups)
         .try_for_each(|_| File::from(inbox.take_fd()?).write_all(b"0"))
         .context("cannot join the session's cgroups")?;
@@ -299,13 +358,26 @@ fn set_up(plan: &Plan, groundwork: &Groundwork, socket: &UnixStream) -> Result<(
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))
         .context("cannot tie the guest to the supervisor")?;
     let setup = Setup {
-        process_limit: (enforcement["processes"] == Enforcer::Rlimit).then_some(plan.limits.processes),
+        workspace_mounts,
         pinned,
         trap_renames: view == View::Overlay && !plan.user.is_root,
         ..plan.setup.clone()
     };
     guest::confine(&setup)?;
-    Ok((setup, view, root, oom_score))
+    Ok((setup, oom_score))
+}
+
+/// Gives the supervisor its handles on the container.
+fn hand_over(plan: &Plan, socket: &UnixStream, (view, root): (View, OwnedFd)) -> Result<View> {
+    File::open("/proc/self/ns/mnt")
+        .and_then(|mounts| wire::send(socket, &Ok::<_, Error>(view), &[], &[root.as_fd(), mounts.as_fd()]))
+        .context("cannot reach the supervisor")?;
+    for &port in &plan.ports {
+        TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+            .and_then(|listener| wire::send(socket, &Ok::<_, Error>(()), &[], &[listener.as_fd()]))
+            .with_context(|| format!("cannot listen on port {port} in the session"))?;
+    }
+    Ok(view)
 }
 
 /// Sessions start from different CPUs, so that they don't all crowd onto the first.

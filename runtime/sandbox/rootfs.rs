@@ -20,13 +20,12 @@ use crate::text::Text;
 use crate::trace::View;
 
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
-const LINKS: [(&str, &str); 6] = [
+const LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
     ("/dev/stdout", "/proc/self/fd/1"),
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/dev/ptmx", "pts/ptmx"),
-    ("/var/tmp", "/tmp"),
 ];
 /// Runtimes count CPUs here.
 const CPU_TOPOLOGY: &str = "/sys/devices/system/cpu";
@@ -65,6 +64,7 @@ pub fn enter(plan: &Plan, host_mounts: &[Mounted]) -> Result<(View, OwnedFd)> {
     parts.extend(image.caches.iter().enumerate().map(|(index, path)| (path.as_path(), Part::Cache(index))));
     parts.extend([
         ("/tmp".as_ref(), Part::Private(&plan.folders.tmp)),
+        ("/var/tmp".as_ref(), Part::Private(&plan.folders.tmp)),
         (image.home.as_path(), Part::Private(&plan.folders.home)),
     ]);
     parts.insert(plan.setup.workspace.as_path(), Part::Workspace);
@@ -118,7 +118,10 @@ impl<'a> Builder<'a> {
         let size = self.plan.limits.memory.0 / 2;
         let options = format!("mode=1777,size={size},nr_inodes={}", size / 16_384);
         mounts::file_system("tmpfs", self.folder("/dev/shm".as_ref())?.as_fd(), MountFlags::NODEV, &options)?;
-        self.folder("/run".as_ref())?;
+        self.folder(if self.plan.protects { super::protect::PINS } else { "/run" }.as_ref())?;
+        if let Some(path) = self.plan.trust_folder {
+            self.bind(&self.plan.folders.trust, path.as_ref(), READ_ONLY)?;
+        }
         let _ = self.bind(CPU_TOPOLOGY.as_ref(), CPU_TOPOLOGY.as_ref(), READ_ONLY);
         Ok(())
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::launch::caller;
 use super::rewind::conflict_error;
 use super::stored::Access;
-use super::{Home, Session};
+use super::{Home, Session, StartOptions};
 use crate::error::{Context, Error, Result};
 use crate::store::merge::{Edit, Present, TreeTarget, merge};
 use crate::store::{ChangeKind, Contents, Time};
@@ -21,6 +21,8 @@ pub struct ApplyOptions {
     /// Ignored paths to bring too, relative to the source's root.
     pub include: Vec<Text>,
     pub dry_run: bool,
+    /// Bring what earlier applies brought too, for a source that has lost it.
+    pub again: bool,
     /// With a branch: replace one that has other commits.
     pub force: bool,
     /// The interface that asked, for the trace.
@@ -35,7 +37,7 @@ pub struct Applied {
     pub changes: Vec<FileChange>,
     /// How many changes to ignored files were left out.
     pub ignored: usize,
-    /// Changes that can't be brought: to hidden or excluded files, or for a branch, inside a submodule.
+    /// Changes that can't be brought: to hidden, excluded or protected files, or for a branch, inside a submodule.
     pub withheld: Vec<Text>,
     pub hazards: Vec<Hazard>,
     pub branch: Option<String>,
@@ -51,13 +53,17 @@ struct Receipt {
 
 impl Session {
     /// Merges what is new since the last apply into the source as it is now.
-    pub fn apply(&self, options: &ApplyOptions) -> Result<Applied> {
+    pub fn apply(&self, options: &ApplyOptions, start: &StartOptions) -> Result<Applied> {
+        self.save(start)?;
         let header = self.header()?;
         let (source, name) = (header.source.as_path(), &self.name);
         let step = || format!("cannot apply {name} to {}", header.source);
         let journal = Journal::lock(&self.home.journals(), source).with_context(step)?;
         self.home.settle(&journal)?;
-        let (standing, contents) = (self.standing()?, self.contents(&header)?);
+        let (mut standing, contents) = (self.standing()?, self.contents(&header)?);
+        if options.again {
+            standing.applied = header.tree;
+        }
         let (store, _pin) = (&contents.store, contents.store.pin().with_context(step)?);
         let delivery = self.chosen_delivery(&header, standing.applied, &standing, options)?;
         let (from, to) =
@@ -88,7 +94,7 @@ impl Session {
 
         // The next apply starts from what has been delivered so far, whatever the source has made of it.
         let delivered = merge(&contents, &from, &to, &delivery.changes, &TreeTarget(&contents, &from))
-            .and_then(|own| store.commit(&store.edited(&from, &own.edits, Time::default())?))
+            .and_then(|own| store.commit(&store.edited(&from, &own.overruled(store, &to)?, Time::default())?))
             .and_then(|tree| store.sync().map(|()| tree))
             .with_context(step)?;
         let apply = Apply {
@@ -115,6 +121,9 @@ impl Session {
         standing: &Standing,
         options: &ApplyOptions,
     ) -> Result<Delivery> {
+        // A ceiling may have come to protect more since the work was done.
+        let header =
+            &Header { policy: header.policy.clone().under(super::bounds::ceilings(Some(standing))?), ..header.clone() };
         let mut delivery = self.delivery(header, from, standing.tree)?;
         let contents = self.contents(header)?;
         for path in &options.include {

@@ -9,8 +9,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use super::apply::{Applied, ApplyOptions};
-use super::launch::caller;
-use super::{CallRequest, Output, Session, StartOptions};
+use super::launch::{Supervisor, caller};
+use super::{CallRequest, Output, Session, StartOptions, Started};
 use crate::error::{Context, Error, Result};
 use crate::store::{Change, Contents, TreeId};
 use crate::text::Text;
@@ -18,18 +18,23 @@ use crate::trace::{Apply, Branch, Header};
 use crate::workspace::git::Repository;
 
 /// Reads the delivered paths on its input, and commits them on top of HEAD if they differ from it.
-/// Its arguments are the commit that the session began at, and a message. It prints the tip, then a pack.
+/// Its arguments are the commit that the session began at, a message, and any commit to take as it is instead.
+/// It prints the tip, then a pack.
 const PACK: &str = r#"
-export GIT_INDEX_FILE=/tmp/index
+export GIT_INDEX_FILE=/tmp/index LC_ALL=C
 git() { command git -c core.hooksPath=/dev/null -c core.fsmonitor=false -c core.splitIndex=false -c commit.gpgSign=false "$@"; }
 git var GIT_COMMITTER_IDENT >/dev/null 2>&1 || export GIT_AUTHOR_NAME=Pinfold GIT_COMMITTER_NAME=Pinfold EMAIL=pinfold@localhost
-head=$(git rev-parse -q --verify 'HEAD^{commit}') || head=
+head=$(git rev-parse -q --verify --end-of-options "${3:-HEAD}^{commit}") || head=
 base=$(git rev-parse -q --verify "${1:-none}^{commit}") || base=
 git read-tree ${head:---empty}
 {
     cat
-    if [ "$head" ] && [ "$base" ]; then git diff-tree -r -z --name-only --no-renames --ignore-submodules --diff-filter=AM $base $head; fi
-} | git update-index --add --remove --replace -z --stdin
+    if [ "$head" ] && [ "$base" ] && [ -z "$3" ]; then git diff-tree -r -z --name-only --no-renames --ignore-submodules $base $head; fi
+} > /tmp/paths
+git update-index --force-remove -z --stdin < /tmp/paths
+# A path that is gone, is a folder now, or lies behind a link is not listed.
+git ls-files -z --others > /tmp/present
+sort -zu /tmp/paths | sort -z - /tmp/present | uniq -zd | git update-index --add --replace -z --stdin
 tree=$(git write-tree)
 tip=$head
 if [ -z "$head" ] || [ $tree != $(git rev-parse $head^{tree}) ]; then tip=$(git commit-tree ${head:+-p $head} -m "$2" $tree); fi
@@ -40,12 +45,15 @@ printf '%s\n' $tip ${base:+^$base} | git pack-objects --revs --stdout -q
 impl Session {
     /// Makes `branch` hold the session's commits, and one more with what it has not committed.
     pub fn apply_to_branch(&self, branch: &str, options: &ApplyOptions, start: &StartOptions) -> Result<Applied> {
+        let supervisor = Supervisor::spawn(start.program.as_deref())?;
+        self.save(start)?;
         let (header, standing) = (self.header()?, self.standing()?);
         let source = header.source.as_path();
         if Repository::at(source).is_none() {
             return Err(Error::new(format!("{} is not a git repository, so it has no branches", header.source))
                 .hint("apply without --branch"));
         }
+        git(source, &["rev-parse", "--git-dir"], None).context("git can't use the source's repository")?;
         let reference = format!("refs/heads/{branch}");
         if branch.starts_with('-') || git(source, &["check-ref-format", &reference], None).is_err() {
             return Err(Error::new(format!("`{branch}` can't be the name of a branch")));
@@ -56,18 +64,26 @@ impl Session {
             .changes
             .extract_if(.., |change| is_in_nested_repository(&contents, standing.tree, change))
             .collect::<Vec<_>>();
+        // Work that the branch leaves out still counts as unapplied.
+        let mut covered = if nested.is_empty() { standing.tree } else { header.tree };
         delivery.withheld.extend(nested);
+        // A branch of that name that the session has moved away from is what is meant.
+        let set_aside = self.set_aside(&header, &standing)?.remove(&reference);
+        if set_aside.is_some() {
+            (delivery, covered) = (Default::default(), header.tree);
+        }
         let mut applied =
             Applied { branch: Some(branch.into()), ..self.applied(&header, &contents, &standing, &delivery, options) };
         if options.dry_run {
             return Ok(applied);
         }
 
-        let (commit, pack) = self.pack(&header, standing.tree, &delivery.changes, start)?;
+        let (commit, pack) =
+            self.pack(self.scratch(supervisor, &header, standing.tree, start)?, &header, set_aside, &delivery.changes)?;
         git(source, &["index-pack", "--stdin", "--strict"], Some(pack)).context("git refused the session's commits")?;
         git(source, &["cat-file", "commit", &commit], None).context("git did not get the session's commit")?;
         if let Ok(old) = git(source, &["rev-parse", "-q", "--verify", &reference], None) {
-            let is_ours = standing.branch.as_ref().is_some_and(|(last, _)| last.name == branch && last.commit == old);
+            let is_ours = standing.branches.iter().any(|(last, _)| last.name == branch && last.commit == old);
             if !options.force && !is_ours && git(source, &["merge-base", "--is-ancestor", &old, &commit], None).is_err()
             {
                 return Err(Error::declined(format!("the branch {branch} already has other commits"))
@@ -82,7 +98,7 @@ impl Session {
         self.record_apply(Apply {
             caller,
             step: standing.step,
-            tree: standing.tree,
+            tree: covered,
             branch,
             forced: options.force,
             changes: applied.changes.clone(),
@@ -90,11 +106,24 @@ impl Session {
         Ok(applied)
     }
 
-    /// Runs [`PACK`] in a scratch session on `tree`.
-    fn pack(&self, header: &Header, tree: TreeId, changes: &[Change], start: &StartOptions) -> Result<(String, File)> {
-        let mut scratch = self.scratch(header, tree, start)?;
+    /// Runs [`PACK`] in a scratch session, and removes that.
+    fn pack(
+        &self,
+        mut scratch: Started,
+        header: &Header,
+        tip: Option<String>,
+        changes: &[Change],
+    ) -> Result<(String, File)> {
         let message = format!("Uncommitted work from the Pinfold session {}", self.name);
-        let argv = ["sh", "-ec", PACK, "sh", header.commit.as_deref().unwrap_or_default(), &message];
+        let argv = [
+            "sh",
+            "-ec",
+            PACK,
+            "sh",
+            header.commit.as_deref().unwrap_or_default(),
+            &message,
+            tip.as_deref().unwrap_or_default(),
+        ];
         let request = CallRequest { cwd: Some(header.source.clone()), stream: true, ..CallRequest::exec(argv) };
         let paths: Vec<u8> = changes
             .iter()

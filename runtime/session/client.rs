@@ -7,7 +7,7 @@ use super::SessionName;
 use super::protocol::{Answer, CallRequest, Input, JobInfo, Live, Output, Postings, Reply, Request};
 use super::rewind::{Rewind, Rewound};
 use crate::error::{Context, Error, Result};
-use crate::trace::{Apply, CallId, Standing};
+use crate::trace::{Answered, Apply, Asked, CallId, Standing};
 use crate::wire::{self, Inbox};
 
 /// Makes one call at a time. For calls that overlap, connect again.
@@ -24,6 +24,10 @@ pub enum Event {
     Output(Output, Vec<u8>),
     /// The last input has been passed on.
     InputTaken,
+    /// One of its processes waits for a person. See [`super::Home::answer`].
+    Asking(Box<Asked>),
+    /// The request with this number no longer waits.
+    Asked(u64),
     Ended(Box<Answer>),
 }
 
@@ -68,6 +72,7 @@ impl Client {
             match call.wait()? {
                 Event::Output(stream, bytes) => output(stream, bytes),
                 Event::InputTaken => feed(&call),
+                Event::Asking(_) | Event::Asked(_) => {}
                 Event::Ended(answer) => return Ok(*answer),
             }
         }
@@ -99,6 +104,17 @@ impl Client {
             output.get_or_insert_default()[stream as usize] = bytes;
         }
         Ok(output)
+    }
+
+    pub(super) fn approvals(&mut self) -> Result<Vec<Asked>> {
+        match self.ask(&Request::Approvals)? {
+            Reply::Approvals(waiting) => Ok(waiting),
+            _ => Err(self.out_of_turn()),
+        }
+    }
+
+    pub(super) fn decide(&mut self, answered: Answered) -> Result<()> {
+        self.ask(&Request::Decide(answered)).map(drop)
     }
 
     pub(super) fn standing(&mut self, settle: bool) -> Result<Live> {
@@ -133,7 +149,7 @@ impl Client {
     }
 
     /// A supervisor that has gone shows when its answer is read, after any last word of its own.
-    fn send(&self, request: &Request, bytes: &[u8]) {
+    pub(super) fn send(&self, request: &impl serde::Serialize, bytes: &[u8]) {
         let _ = wire::send(&self.socket, request, bytes, &[]);
     }
 
@@ -191,6 +207,8 @@ impl Call<'_> {
     fn event(&self, (reply, bytes): (Reply, Vec<u8>)) -> Result<Event> {
         match reply {
             Reply::Output(stream) => Ok(Event::Output(stream, bytes)),
+            Reply::Asking(asked) => Ok(Event::Asking(asked)),
+            Reply::Asked(request) => Ok(Event::Asked(request)),
             Reply::InputTaken => Ok(Event::InputTaken),
             Reply::Answer(answer) => Ok(Event::Ended(answer)),
             _ => Err(self.0.out_of_turn()),

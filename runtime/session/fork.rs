@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::launch::{Started, Supervisor, caller};
-use super::{Session, StartOptions};
+use super::{Session, StartOptions, bounds};
 use crate::error::{Context, Error, Result};
 use crate::policy::{Policy, Size, WorkspaceRules};
 use crate::sandbox::{self, User};
 use crate::store::TreeId;
-use crate::text::some_of;
 use crate::trace::{CallId, Fork, Header, Origin, Reader, Record, Writer, now};
 
 /// The label of a session that Pinfold makes for a job of its own, and removes again.
@@ -18,10 +17,14 @@ impl Session {
     /// Starts a session with this one's history up to `step`, its policy, and all that it has spent.
     pub fn fork(&self, step: Option<u64>, options: &StartOptions) -> Result<Started> {
         let supervisor = Supervisor::spawn(options.program.as_deref())?;
+        self.save(options)?;
         let _pin = self.home.store().pin().context("cannot lock the store")?;
         let (mut header, standing) = (self.header()?, self.standing()?);
         let step = step.unwrap_or(standing.step);
-        self.tree_at(step)?;
+        let ceilings = bounds::ceilings(Some(&standing))?;
+        self.check_kept_out(&header, self.tree_at(step)?, &header.policy.clone().under(ceilings.clone()))?;
+        // The parent may be using the host's ports.
+        header.publish.iter_mut().for_each(|published| published.host_port = 0);
         let claim = self.home.claim(options.name.clone(), self.name.as_str())?;
         (header.session, header.created) = (claim.name().to_string(), now());
         header.labels.extend(options.labels.clone());
@@ -36,7 +39,7 @@ impl Session {
             ledger: standing.ledger,
             meters: standing.meters,
         }))?;
-        claim.launch(supervisor, header, User::current()?, options)?.made_last()
+        claim.launch(supervisor, header, ceilings, User::current()?, options)?.made_last()
     }
 
     /// Copies the steps up to `last`, each with its call and its processes.
@@ -68,24 +71,23 @@ impl Session {
     /// Starts a session whose step 0 is this one's workspace, with a policy, budget and history of its own.
     pub fn start_from(&self, options: &StartOptions) -> Result<Started> {
         let supervisor = Supervisor::spawn(options.program.as_deref())?;
+        self.save(options)?;
         let _pin = self.home.store().pin().context("cannot lock the store")?;
-        let (parent, standing, mut policy) = (self.header()?, self.standing()?, options.load_policy()?);
-        let (theirs, ours) = (&parent.policy.workspace, &policy.workspace);
-        let unmet = ours
-            .hide
-            .iter()
-            .chain(&ours.exclude)
-            .filter(|pattern| !theirs.hide.contains(pattern) && !theirs.exclude.contains(pattern));
-        let unmet: Vec<_> = unmet.chain(theirs.show.iter().filter(|pattern| !ours.show.contains(pattern))).collect();
-        if !unmet.is_empty() {
-            return Err(Error::new(format!(
-                "the workspace of {} may have files that this policy keeps out: {}",
-                self.name,
-                some_of(&unmet)
-            ))
-            .hint("use a policy with the same [workspace] table, or start from the source"));
-        }
-        policy.workspace = WorkspaceRules { readonly: ours.readonly, ..theirs.clone() };
+        let (parent, standing) = (self.header()?, self.standing()?);
+        let mut policy = options.load_policy(Some(&standing))?;
+        bounds::hide_secret_files(&mut policy, parent.source.as_path());
+        self.check_kept_out(&parent, standing.tree, &policy)?;
+        // What the first session was never shown must not be delivered over the source's own.
+        let (theirs, ours) = (&parent.policy.workspace, policy.workspace.clone());
+        policy.workspace = WorkspaceRules { readonly: ours.readonly, protect: ours.protect, ..theirs.clone() };
+        policy.workspace.forbid.extend(
+            [ours.forbid, ours.hide]
+                .concat()
+                .into_iter()
+                .filter(|pattern| !theirs.hide.contains(pattern) && !theirs.forbid.contains(pattern)),
+        );
+        policy.workspace.exclude.extend(ours.exclude.into_iter().filter(|pattern| !theirs.exclude.contains(pattern)));
+        let ceilings = policy.ceilings.clone();
         let cwd =
             match options.dir.as_ref().map(|dir| dir.canonicalize()).transpose().context("cannot use the folder")? {
                 Some(dir) if !dir.starts_with(parent.source.as_path()) => {
@@ -102,30 +104,44 @@ impl Session {
                 parent.image.home.as_path(),
                 parent.source.as_path(),
                 self.home.root(),
-                &policy.filesystem,
+                &policy,
             )?,
             from: Some(Origin { session: self.name.to_string(), step: standing.step }),
             tree: standing.tree,
             cwd,
             policy,
+            publish: options.publish.clone(),
             ..parent
         };
-        claim.launch(supervisor, header, User::current()?, options)?.made_last()
+        claim.launch(supervisor, header, ceilings, User::current()?, options)?.made_last()
     }
 
-    /// A session on `tree` in which any program may run.
-    pub(super) fn scratch(&self, header: &Header, tree: TreeId, options: &StartOptions) -> Result<Started> {
-        let supervisor = Supervisor::spawn(options.program.as_deref())?;
+    /// A session on `tree` in which any program may run that the ceilings allow.
+    pub(super) fn scratch(
+        &self,
+        supervisor: Supervisor,
+        header: &Header,
+        tree: TreeId,
+        options: &StartOptions,
+    ) -> Result<Started> {
         let mut policy = Policy { filesystem: Default::default(), ..Policy::load("minimal")? };
         policy.allow("*", "pinfold")?;
         policy.limits.output = Size(0);
         let claim = self.home.claim(None, "scratch")?;
         let labels = [(SCRATCH.into(), self.name.to_string())].into();
-        let header =
-            Header { session: claim.name().to_string(), created: now(), labels, policy, tree, ..header.clone() };
+        let header = Header {
+            session: claim.name().to_string(),
+            created: now(),
+            labels,
+            policy,
+            tree,
+            publish: Vec::new(),
+            ..header.clone()
+        };
         claim.launch(
             supervisor,
             header,
+            bounds::ceilings(Some(&self.look(false)?.0))?,
             User::current()?,
             &StartOptions { tied: true, via: options.via.clone(), ..StartOptions::new("") },
         )

@@ -148,8 +148,9 @@ impl Session {
     }
 
     pub(super) fn folders(&self) -> Folders {
-        let [home, tmp, caches, view] = ["home", "tmp", "caches", "view"].map(|name| self.folder().join(name));
-        Folders { home, tmp, caches, view, stage: self.home.root.join("stage") }
+        let [home, tmp, trust, caches, view] =
+            ["home", "tmp", "trust", "caches", "view"].map(|name| self.folder().join(name));
+        Folders { home, tmp, trust, caches, view, stage: self.home.root.join("stage") }
     }
 
     /// Runs `act` on a path to the supervisor's socket that is short enough for a socket address.

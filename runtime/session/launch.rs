@@ -7,17 +7,19 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
 
-use super::protocol::Launch;
+use super::bounds;
+use super::protocol::{Launch, Private};
 use super::stored::Access;
 use super::{Client, Home, Session, SessionName};
+use crate::egress;
 use crate::error::{Context, Error, Result};
-use crate::policy::{Policy, glob_matches};
+use crate::policy::{Ceiling, Policy};
 use crate::sandbox::{self, HomeSeed, User};
 use crate::sys::fs;
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, CloneFlags};
 use crate::text::Text;
-use crate::trace::{self, Caller, Header, View, Writer};
+use crate::trace::{self, Caller, Header, Published, Standing, View, Writer};
 use crate::wire;
 use crate::workspace::{self, Source, git};
 
@@ -35,6 +37,9 @@ pub struct StartOptions {
     pub policy: String,
     /// Rules to allow on top of the policy.
     pub allow: Vec<String>,
+    /// Hosts to allow on top of the policy.
+    pub allow_hosts: Vec<String>,
+    pub publish: Vec<Published>,
     pub labels: BTreeMap<String, String>,
     /// `None` is an overlay where the file system can hold one.
     pub view: Option<View>,
@@ -54,6 +59,8 @@ impl StartOptions {
             dir: None,
             policy: "default".into(),
             allow: Vec::new(),
+            allow_hosts: Vec::new(),
+            publish: Vec::new(),
             labels: BTreeMap::new(),
             view: None,
             tied: false,
@@ -62,10 +69,12 @@ impl StartOptions {
         }
     }
 
-    pub(super) fn load_policy(&self) -> Result<Policy> {
+    /// Under the ceilings, with those of the session that it begins from.
+    pub(super) fn load_policy(&self, earlier: Option<&Standing>) -> Result<Policy> {
         let mut policy = Policy::load(&self.policy)?;
         self.allow.iter().try_for_each(|rule| policy.allow(rule, "--allow"))?;
-        Ok(policy)
+        self.allow_hosts.iter().try_for_each(|host| policy.allow_host(host))?;
+        Ok(policy.under(bounds::ceilings(earlier)?))
     }
 }
 
@@ -85,9 +94,10 @@ impl Home {
     pub fn start(&self, options: &StartOptions) -> Result<Started> {
         // First, while this process has no threads.
         let supervisor = Supervisor::spawn(options.program.as_deref())?;
-        let policy = options.load_policy()?;
+        let mut policy = options.load_policy(None)?;
         let (user, home) = (User::current()?, users_home()?);
         let source = Source::around(options.dir.as_deref().unwrap_or(".".as_ref()), &home)?;
+        bounds::hide_secret_files(&mut policy, &source.root);
         let claim = self.claim(options.name.clone(), &source.root.file_name().unwrap_or_default().to_string_lossy())?;
 
         let store = self.store();
@@ -112,16 +122,18 @@ impl Home {
             host: sandbox::host::name(),
             commit: git::Repository::at(&source.root).and_then(|repository| repository.commit()),
             labels: options.labels.clone(),
-            image: sandbox::host_image(&home, &source.root, self.root(), &policy.filesystem)?,
+            image: sandbox::host_image(&home, &source.root, self.root(), &policy)?,
             source: source.root.into(),
             cwd: source.cwd.into(),
             policy,
             tree: base.tree,
             base,
             left_out,
+            publish: options.publish.clone(),
             from: None,
         };
-        claim.launch(supervisor, header, user, options)?.made_last()
+        let ceilings = header.policy.ceilings.clone();
+        claim.launch(supervisor, header, ceilings, user, options)?.made_last()
     }
 
     /// Takes a name, or makes one up from `stem`.
@@ -150,21 +162,47 @@ impl Home {
 impl Session {
     /// Gives a stopped session a new container, at its last step. A running one is left as it is.
     pub fn resume(&self, options: &StartOptions) -> Result<Client> {
+        // First, before anything of the caller's environment is read into memory that the guest will inherit.
+        let supervisor = Supervisor::spawn(options.program.as_deref())?;
         let lock = match self.access()? {
             Access::Running(client) => return Ok(client),
             Access::Stopped(lock) => lock,
         };
+        let (header, standing) = (self.header()?, Standing::read(&self.trace_path())?);
+        let ceilings = bounds::ceilings(Some(&standing))?;
+        self.check_kept_out(&header, standing.tree, &header.policy.clone().under(ceilings.clone()))?;
+        let (launch, private) = self.launch(header, ceilings, User::current()?, options)?;
         self.mark_running().context("cannot mark the session as running")?;
-        let launch = self.launch(self.header()?, User::current()?, options);
-        Supervisor::spawn(options.program.as_deref())?.launch(self, &launch, &lock)
+        supervisor.launch(self, &launch, &private, &lock)
     }
 
-    fn launch(&self, header: Header, user: User, options: &StartOptions) -> Launch {
-        let is_passed = |name: &String| header.policy.env.pass.iter().any(|glob| glob_matches(glob, name));
-        let variables = std::env::vars_os()
-            .filter_map(|(name, value)| Some((name.into_string().ok().filter(is_passed)?, value.into())));
+    /// Makes a step of what a crash left in the working copy, which would otherwise be lost.
+    pub fn save(&self, options: &StartOptions) -> Result<()> {
+        if self.look(false)?.0.unsaved { self.resume(options)?.stop(false).map(drop) } else { Ok(()) }
+    }
+
+    fn launch(
+        &self,
+        header: Header,
+        ceilings: Vec<Ceiling>,
+        user: User,
+        options: &StartOptions,
+    ) -> Result<(Launch, Private)> {
+        let policy = header.policy.clone().under(ceilings);
+        if policy.network.unpublished && !header.publish.is_empty() {
+            return Err(Error::new(
+                "no port may be published: the policy or a ceiling has `publish = false` under [network]",
+            ));
+        }
+        let variables = std::env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok().filter(|name| policy.passes(name))?, value.into()))
+        });
+        // A hook can come with a later ceiling.
+        let may_notify = policy.notify.is_some() || !policy.ceilings.is_empty();
+        let environment =
+            std::env::vars_os().filter(|_| may_notify).map(|(name, value)| (name.into(), value.into())).collect();
         let home = header.image.home.as_path();
-        Launch {
+        let launch = Launch {
             state: self.home.root().into(),
             user,
             caller: caller(&options.via),
@@ -172,8 +210,12 @@ impl Session {
             seed: HomeSeed::gather(home, git::config::identity(home, header.source.as_path())),
             view: options.view,
             tied: options.tied,
+            ceilings: policy.ceilings.clone(),
+            has_trust: egress::Settings::need_trust(&policy),
+            publish: header.publish.clone(),
             header,
-        }
+        };
+        Ok((launch, Private { egress: egress::Settings::gather(&policy)?, environment }))
     }
 }
 
@@ -182,7 +224,7 @@ pub(super) fn caller(via: &str) -> Caller {
     Caller { uid: rustix::process::geteuid().as_raw(), pid: rustix::process::getpid().as_raw_pid(), via: via.into() }
 }
 
-fn users_home() -> Result<PathBuf> {
+pub(super) fn users_home() -> Result<PathBuf> {
     let home = std::env::home_dir().filter(|home| home.is_absolute() && home.parent().is_some());
     let home =
         home.ok_or_else(|| Error::new("there is no home folder").hint("set HOME to an absolute path other than /"))?;
@@ -209,11 +251,12 @@ impl Claim {
         mut self,
         supervisor: Supervisor,
         header: Header,
+        ceilings: Vec<Ceiling>,
         user: User,
         options: &StartOptions,
     ) -> Result<Started> {
-        let launch = self.session.launch(header, user, options);
-        let client = supervisor.launch(&self.session, &launch, self.lock())?;
+        let (launch, private) = self.session.launch(header, ceilings, user, options)?;
+        let client = supervisor.launch(&self.session, &launch, &private, self.lock())?;
         self.lock = None;
         Ok(Started { session: self.session.clone(), header: launch.header, client })
     }
@@ -259,9 +302,11 @@ impl Supervisor {
         Ok(Self(socket))
     }
 
-    fn launch(self, session: &Session, launch: &Launch, lock: &Lock) -> Result<Client> {
+    fn launch(self, session: &Session, launch: &Launch, private: &Private, lock: &Lock) -> Result<Client> {
         wire::send(&self.0, launch, &[], &[lock.0.as_fd()]).context("cannot reach the supervisor")?;
         let mut client = Client::new(session.name.clone(), self.0);
+        client.receive()?;
+        client.send(private, &[]);
         client.receive()?;
         Ok(client)
     }

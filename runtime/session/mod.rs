@@ -4,12 +4,16 @@
 //! through a socket in the session's folder.
 
 mod apply;
+mod approvals;
+mod bounds;
 mod branch;
 mod client;
 mod collect;
+mod explain;
 mod fork;
 mod home;
 mod launch;
+mod learn;
 mod name;
 mod protocol;
 mod recover;
@@ -21,8 +25,10 @@ mod supervisor;
 pub use apply::{Applied, ApplyOptions};
 pub use client::{Call, Client, Event};
 pub use collect::Collected;
+pub use explain::Explainer;
 pub use home::Home;
 pub use launch::{SUPERVISE, StartOptions, Started};
+pub use learn::learn;
 pub use name::SessionName;
 pub use protocol::{Answer, CallRequest, Dropped, Input, JobInfo, Output};
 pub use rewind::Rewound;
@@ -30,5 +36,6 @@ pub use status::{State, Status};
 pub use stored::Session;
 pub use supervisor::supervise;
 
+pub use crate::guest::Explanation;
 pub use crate::guest::protocol::{Action, Terminal};
 pub use crate::workspace::Delivery;

@@ -5,10 +5,10 @@ use serde::{Deserialize, Serialize};
 use super::rewind::{Rewind, Rewound};
 use crate::error::{Error, Result};
 use crate::guest::protocol::{Action, Agent, Alive, Terminal};
-use crate::policy::{Account, Amounts, Denial, Programs, Span, Tool};
+use crate::policy::{Account, Amounts, Ceiling, Denial, Programs, Span, Tool};
 use crate::sandbox::{HomeSeed, User};
 use crate::text::Text;
-use crate::trace::{Apply, CallId, Caller, Ending, FileChange, Header, Standing, View};
+use crate::trace::{Answered, Apply, Asked, CallId, Caller, Ending, FileChange, Header, Published, Standing, View};
 
 /// The first message to a new supervisor. It comes with the locked trace.
 #[derive(Serialize, Deserialize)]
@@ -23,6 +23,18 @@ pub struct Launch {
     pub view: Option<View>,
     /// Whether the session stops when this connection ends.
     pub tied: bool,
+    pub ceilings: Vec<Ceiling>,
+    /// Whether the session gets certificate authorities of its own.
+    pub has_trust: bool,
+    pub publish: Vec<Published>,
+}
+
+/// What the guest must not have in its memory, and so is sent only after it has been forked.
+#[derive(Serialize, Deserialize)]
+pub struct Private {
+    pub egress: crate::egress::Settings,
+    /// For hook commands.
+    pub environment: Vec<(Text, Text)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +50,8 @@ pub enum Request {
     JobOutput(CallId),
     KillJob(CallId),
     Post(Postings),
+    Approvals,
+    Decide(Answered),
     Rewind {
         rewind: Rewind,
         via: String,
@@ -174,6 +188,10 @@ pub enum Reply {
     Standing(Box<Live>),
     Jobs(Vec<JobInfo>),
     Rewound(Rewound),
+    Approvals(Vec<Asked>),
+    Asking(Box<Asked>),
+    Asked(u64),
+    SendPrivate,
     Done,
     Failed(Error),
 }

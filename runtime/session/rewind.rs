@@ -11,8 +11,9 @@ use crate::error::{Context, Error, Result};
 use crate::policy::Tool;
 use crate::store::merge::Conflict;
 use crate::store::{Contents, TreeId};
+use crate::text::Text;
 use crate::trace::{self, Caller, Ending, FileChange, Header, Record, Step, Writer};
-use crate::workspace;
+use crate::workspace::{self, Undone};
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Rewind {
@@ -59,18 +60,17 @@ impl Session {
                     }
                 }
             }
-            // What a crash left in the working copy becomes a step first, or it would be lost.
-            self.resume(options)?.stop(false)?;
+            self.save(options)?;
         };
         let (header, standing) = (self.header()?, trace.progress().standing.clone());
         let contents = self.contents(&header)?;
         let (store, _pin) = (&contents.store, contents.store.pin().context("cannot lock the store")?);
-        let tree = rewind.target(&contents, &header, standing.tree)?;
+        let Undone { tree, kept } = rewind.target(&contents, &header, standing.tree)?;
         let step = store.root_of(standing.tree).and_then(|current| {
             let root = store.root_of(tree)?;
             let changes = store.changes(&current, &root)?.iter().map(FileChange::from).collect();
             store.sync()?;
-            let step = rewind.step(caller(&options.via), began.elapsed());
+            let step = rewind.step(caller(&options.via), began.elapsed(), kept);
             Ok(Step {
                 step: standing.step + 1,
                 changes,
@@ -88,9 +88,9 @@ impl Session {
 
 impl Rewind {
     /// The tree to go to from `current`.
-    pub(super) fn target(self, contents: &Contents, header: &Header, current: TreeId) -> Result<TreeId> {
+    pub(super) fn target(self, contents: &Contents, header: &Header, current: TreeId) -> Result<Undone> {
         match self {
-            Self::Rollback { tree, .. } => Ok(tree),
+            Self::Rollback { tree, .. } => Ok(Undone { tree, kept: Vec::new() }),
             Self::Undo { step, before, after } => workspace::undone(contents, header, [before, after, current])
                 .context("cannot work out the undo")?
                 .map_err(|conflicts| {
@@ -107,12 +107,12 @@ impl Rewind {
         }
     }
 
-    pub(super) fn step(self, caller: Caller, took: Duration) -> Step {
+    pub(super) fn step(self, caller: Caller, took: Duration, kept: Vec<Text>) -> Step {
         let (tool, target) = match self {
             Self::Rollback { step, .. } => (Tool::Rollback, step),
             Self::Undo { step, .. } => (Tool::Undo, step),
         };
-        let rewind = Some(trace::Rewinding { target, caller, ..Default::default() });
+        let rewind = Some(trace::Rewinding { target, caller, kept, ..Default::default() });
         Step { rewind, duration_ms: took.as_micros() as f64 / 1000.0, ..Step::new(tool, Ending::SUCCESS) }
     }
 }

@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use super::Session;
 use crate::error::Result;
-use crate::policy::{Amounts, Limits};
+use crate::policy::{Amounts, Ceiling, Limits};
 use crate::text::Text;
-use crate::trace::{Enforcer, Header, View};
+use crate::trace::{Enforcer, Header, Published, View};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,6 +26,8 @@ pub struct Status {
     pub commit: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub policy: String,
+    pub ceilings: Vec<Text>,
+    pub published: Vec<Published>,
     pub image: String,
     pub backend: Option<String>,
     pub view: Option<View>,
@@ -57,7 +59,12 @@ impl Session {
         let (standing, live) = self.look(false)?;
         let Header { session, created, source, commit, labels, policy, image, left_out, .. } = self.header()?;
         let start = standing.start.as_ref();
+        let ceilings: Vec<_> = standing.ceilings.iter().map(|(path, _)| path.clone()).collect();
+        // One that can't be read stops every call, and that call says why.
+        let policy = policy.under(Ceiling::load_all(&ceilings).unwrap_or_default());
         Ok(Status {
+            ceilings,
+            published: start.filter(|_| live.is_some()).map(|start| start.published.clone()).unwrap_or_default(),
             session,
             state: if live.is_some() { State::Running } else { State::Stopped },
             created,

@@ -12,6 +12,7 @@ use crate::sys::lock::Lock;
 use crate::text::count;
 use crate::trace::{self, CallId, Header, Posting, Reader, Record, Standing, StepView, Stream, Streams, Writer};
 use crate::workspace::Delivery;
+use crate::workspace::git::refs;
 
 /// How long to wait for a session that is between running and stopped.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -135,13 +136,15 @@ impl Session {
 
     /// Spends from budgets, or with `extends`, adds to them. Amounts are `(name, amount)` as a person writes them.
     pub fn post(&self, extends: bool, amounts: &[(String, String)], via: &str) -> Result<Standing> {
-        let budget = self.header()?.policy.budget;
+        let standing = self.look(false)?.0;
         let read = |(name, amount): &(String, String)| {
-            let account = budget.find(name)?;
+            let account = standing.ledger.budget.find(name)?;
             if !extends && !matches!(account, crate::policy::Account::Counter(_)) {
                 return Err(Error::new(format!("`{name}` is counted by Pinfold itself; only counters can be charged")));
             }
-            Ok((account.clone(), account.parse_amount(amount)?))
+            let amount = account.parse_amount(amount)?;
+            extends.then(|| super::bounds::check_extension(&standing, &account, amount)).transpose()?;
+            Ok((account, amount))
         };
         let postings = Postings { extends, amounts: amounts.iter().map(read).collect::<Result<_>>()?, via: via.into() };
         match self.access()? {
@@ -180,7 +183,20 @@ impl Session {
         }
         let header = self.header()?;
         let since = |tree| self.delivery(&header, tree, standing.tree).map(|delivery| delivery.changes.len());
-        if standing.branch.as_ref().is_some_and(|&(_, tree)| since(tree).is_ok_and(|changes| changes == 0)) {
+        let mut set_aside = self.set_aside(&header, &standing)?.into_iter();
+        if let Some((reference, _)) =
+            set_aside.find(|(_, commit)| standing.branches.iter().all(|(branch, _)| branch.commit != *commit))
+        {
+            let way = match reference.strip_prefix("refs/heads/") {
+                Some(branch) => {
+                    format!("`pinfold apply {name} --branch {}` brings them out", crate::text::quote(branch.as_bytes()))
+                }
+                None => format!("`pinfold exec {name} -- git stash pop` brings them back"),
+            };
+            return Err(Error::declined(format!("{name} has commits that only its {reference} holds"))
+                .hint(format!("{way}; `pinfold rm --force {name}` discards them")));
+        }
+        if standing.branches.iter().any(|&(_, tree)| since(tree).is_ok_and(|changes| changes == 0)) {
             return Ok(());
         }
         match since(standing.applied)? {
@@ -188,6 +204,20 @@ impl Session {
             changes => Err(Error::declined(format!("{name} has {}", count(changes, "unapplied change")))
                 .hint(format!("`pinfold apply {name}` brings them home; `pinfold rm --force {name}` discards them"))),
         }
+    }
+
+    /// The branches and the stash whose commits are not checked out, and so are in no delivery.
+    pub fn set_aside(
+        &self,
+        header: &Header,
+        standing: &Standing,
+    ) -> Result<std::collections::BTreeMap<String, String>> {
+        if standing.tree == header.tree {
+            return Ok(Default::default());
+        }
+        let contents = self.contents(header)?;
+        let [start, now] = [header.tree, standing.tree].map(|tree| contents.store.root_of(tree));
+        start.and_then(|start| refs::set_aside(&contents, &start, &now?)).context("cannot read the session's branches")
     }
 
     /// Deletes the session's folder. The trace goes last, since it holds the lock.
@@ -250,7 +280,7 @@ impl Session {
         }
     }
 
-    fn try_connect(&self) -> Option<Client> {
+    pub(super) fn try_connect(&self) -> Option<Client> {
         self.at_socket(UnixStream::connect).ok().map(|socket| Client::new(self.name.clone(), socket))
     }
 

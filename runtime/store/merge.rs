@@ -49,6 +49,26 @@ pub struct Merged {
     pub conflicts: Vec<Conflict>,
 }
 
+impl Merged {
+    /// The edits, with `to` winning every conflict.
+    pub fn overruled(mut self, store: &Store, to: &Entry) -> io::Result<Vec<Edit>> {
+        for Conflict { path, .. } in self.conflicts {
+            self.edits.retain(|edit| !edit.path.as_path().starts_with(path.as_path()));
+            let mut pending = vec![(store.lookup(to, &path)?, path)];
+            while let Some((after, path)) = pending.pop() {
+                pending.extend(
+                    store
+                        .entries(after.as_ref().and_then(Entry::folder))?
+                        .into_iter()
+                        .map(|(name, entry)| (Some(entry), path.join(&name))),
+                );
+                self.edits.push(Edit { path, before: None, after });
+            }
+        }
+        Ok(self.edits)
+    }
+}
+
 /// Merges `changes`, which are some of those from `from` to `to`.
 pub fn merge(
     contents: &Contents,

@@ -197,7 +197,8 @@ fn cpu_time(usage: &libc::rusage) -> Duration {
 
 /// Erases the arguments and the environment that this process was started with, from its memory
 /// and so from `/proc`. It must have one thread.
-pub fn forget_invocation(name: &CStr) -> io::Result<()> {
+/// `$HOME` is then `home`.
+pub fn forget_invocation(name: &CStr, home: Option<std::path::PathBuf>) -> io::Result<()> {
     let stat = std::fs::read_to_string("/proc/self/stat")?;
     let fields: Vec<usize> =
         stat.rsplit(')').next().unwrap_or_default().split(' ').filter_map(|field| field.trim().parse().ok()).collect();
@@ -213,6 +214,8 @@ pub fn forget_invocation(name: &CStr) -> io::Result<()> {
         std::slice::from_raw_parts_mut(arguments as *mut u8, environment_end - arguments)
     };
     strings.fill(0);
+    // SAFETY: there is no other thread.
+    home.into_iter().for_each(|home| unsafe { std::env::set_var("HOME", home) });
     let shown = name.count_bytes().min(arguments_end - arguments - 1);
     strings[..shown].copy_from_slice(&name.to_bytes()[..shown]);
     Ok(nix::sys::prctl::set_name(c"pinfold")?)

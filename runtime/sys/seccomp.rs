@@ -46,6 +46,12 @@ impl Listener {
         Ok(Notification { id: held.id, tid: held.pid as i32, syscall: held.data.nr.into(), args: held.data.args })
     }
 
+    /// Whether the task is still waiting, and so still has its id.
+    pub fn still_holds(&self, held: &Notification) -> bool {
+        // SAFETY: this request reads one id.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &held.id) == 0 }
+    }
+
     /// Lets the syscall run. Fails if the task has died meanwhile.
     pub fn proceed(&self, held: &Notification) -> io::Result<()> {
         self.respond(held, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32)

@@ -7,10 +7,11 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::file::last_record;
-use super::{Branch, Call, CallId, Meters, Reader, Record, Start};
+use super::{Answered, Branch, Call, CallId, Meters, Reader, Record, Start};
 use crate::error::Result;
-use crate::policy::{Account, Ledger};
+use crate::policy::{Account, Ceiling, Ledger};
 use crate::store::TreeId;
+use crate::text::Text;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Standing {
@@ -19,8 +20,10 @@ pub struct Standing {
     pub tree: TreeId,
     /// Step 0, with all that `apply` has delivered to the source.
     pub applied: TreeId,
-    /// The last branch that was made, and from which tree.
-    pub branch: Option<(Branch, TreeId)>,
+    /// Each branch as it was last made, and the tree that it holds all the changes of.
+    pub branches: Vec<(Branch, TreeId)>,
+    /// The hash of each ceiling, by its path.
+    pub ceilings: Vec<(Text, String)>,
     pub ledger: Ledger,
     pub meters: Meters,
     /// The latest start.
@@ -34,6 +37,10 @@ pub struct Progress {
     pub standing: Standing,
     pub last_call: CallId,
     pub last_process: u64,
+    pub last_connection: u64,
+    pub last_request: u64,
+    /// The answers that hold for the whole session, by rule.
+    pub answers: BTreeMap<String, Answered>,
     /// Calls that have been recorded and have no step yet.
     pub open: BTreeMap<CallId, Call>,
     /// Calls that have ended, and whose processes have not.
@@ -54,6 +61,11 @@ impl Standing {
             Record::Summary(standing) => Some(standing),
             _ => None,
         }
+    }
+
+    fn bind(&mut self, ceilings: &[Ceiling]) {
+        self.ceilings = ceilings.iter().map(Ceiling::identity).collect();
+        self.ledger.set_cap(Ceiling::budget(ceilings));
     }
 
     pub fn advance(&mut self, meters: Meters) {
@@ -78,6 +90,16 @@ impl Progress {
             Record::Session(header) => {
                 (standing.tree, standing.applied) = (header.tree, header.tree);
                 standing.ledger = Ledger::new(header.policy.budget.clone());
+                standing.bind(&header.policy.ceilings);
+            }
+            Record::Ceilings { ceilings } => standing.bind(ceilings),
+            Record::Connect(connection) | Record::Disconnect(connection) => {
+                self.last_connection = self.last_connection.max(connection.id)
+            }
+            Record::Ask(asked) => self.last_request = self.last_request.max(asked.request),
+            Record::Answer(answered) => {
+                let lasting = answered.rules.iter().filter(|_| answered.for_session);
+                self.answers.extend(lasting.map(|rule| (rule.clone(), answered.clone())));
             }
             Record::Start(start) => {
                 (standing.start, standing.unsaved, self.running) = (Some(start.clone()), false, true)
@@ -103,12 +125,15 @@ impl Progress {
             }
             Record::JobEnd(end) => self.jobs.retain(|&job| job != end.call),
             Record::Apply(apply) => match &apply.branch {
-                Some(branch) => standing.branch = Some((branch.clone(), apply.tree)),
+                Some(branch) => {
+                    standing.branches.retain(|(other, _)| other.name != branch.name);
+                    standing.branches.push((branch.clone(), apply.tree));
+                }
                 None => standing.applied = apply.tree,
             },
             Record::Fork(fork) => {
-                (standing.ledger.budget, standing.ledger.spent) =
-                    (fork.ledger.budget.clone(), fork.ledger.spent.clone());
+                standing.ledger.inherit(&fork.ledger);
+                self.answers.clear();
                 standing.meters = fork.meters;
                 self.jobs.clear();
             }

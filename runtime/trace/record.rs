@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Standing;
-use crate::policy::{Account, Decision, Denial, Ledger, Policy, Span, Tool};
+use super::{Answered, Asked, Connection, Published, Standing};
+use crate::policy::{Account, Ceiling, Decision, Denial, Ledger, Policy, Span, Tool};
 use crate::store::{Base, Change, ChangeKind, Id, TreeId};
 use crate::text::Text;
 
@@ -27,6 +27,15 @@ pub enum Record {
     Step(Box<Step>),
     /// The last process that a call left behind has ended.
     JobEnd(JobEnd),
+    /// Before a connection is made, or when it is refused.
+    Connect(Connection),
+    Disconnect(Connection),
+    Ask(Asked),
+    Answer(Answered),
+    /// The ceilings from here on.
+    Ceilings {
+        ceilings: Vec<Ceiling>,
+    },
     Charge(Posting),
     Extend(Posting),
     Meters(Meters),
@@ -52,6 +61,11 @@ impl Record {
             Self::Apply(apply) => (vec![apply.tree], Vec::new()),
             Self::Start(_)
             | Self::Call(_)
+            | Self::Connect(_)
+            | Self::Disconnect(_)
+            | Self::Ask(_)
+            | Self::Answer(_)
+            | Self::Ceilings { .. }
             | Self::Charge(_)
             | Self::Extend(_)
             | Self::Meters(_)
@@ -81,6 +95,9 @@ pub struct Header {
     pub tree: TreeId,
     /// What the source has and the workspace does not.
     pub left_out: LeftOut,
+    /// As asked for. A host port of 0 is any free one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub publish: Vec<Published>,
     /// The session whose workspace is this one's step 0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub from: Option<Origin>,
@@ -129,6 +146,9 @@ pub struct Rewinding {
     pub paused: Vec<CallId>,
     /// The jobs that could not be, and were ended.
     pub ended: Vec<CallId>,
+    /// Ignored files that an undo left as they are, because later steps changed them too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kept: Vec<Text>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -168,6 +188,8 @@ pub struct Start {
     pub enforcement: BTreeMap<String, Enforcer>,
     /// The names of the variables passed in from outside. Their values are not recorded.
     pub env_passed: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub published: Vec<Published>,
     /// Promises that this policy weakens.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub weakened: Vec<String>,
@@ -268,6 +290,12 @@ pub struct Process {
     pub interpreter: Option<Text>,
     pub decision: Decision,
     pub rule: Option<String>,
+    /// The narrowest rules that allow it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub needs: Vec<String>,
+    /// The request that a person was asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub script: Option<Script>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

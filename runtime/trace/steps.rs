@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Call, CallId, Caller, Process, Reader, Record, Step};
+use super::{Answered, Call, CallId, Caller, Connection, Process, Reader, Record, Step};
 use crate::error::Result;
 use crate::policy::Tool;
 use crate::text::Text;
@@ -20,17 +20,27 @@ pub struct StepView {
     pub env: Vec<Text>,
     pub caller: Option<Caller>,
     pub processes: Vec<Process>,
+    /// Those that were closed or refused since its call began.
+    pub connections: Vec<Connection>,
+    pub approvals: Vec<Answered>,
     pub truncated: bool,
     pub budget_left: serde_json::Value,
+}
+
+#[derive(Default)]
+struct Deeds {
+    processes: Vec<Process>,
+    connections: Vec<Connection>,
+    approvals: Vec<Answered>,
 }
 
 /// The steps from 1 on. Memory grows with the calls that are open at once, not with the trace.
 pub fn steps(reader: Reader) -> impl Iterator<Item = Result<StepView>> {
     let mut progress = super::Progress::default();
     let mut session = String::new();
-    let mut open: BTreeMap<CallId, (Call, Vec<Process>)> = BTreeMap::new();
+    let mut open: BTreeMap<CallId, (Call, Deeds)> = BTreeMap::new();
     // What jobs started after their calls had ended. It belongs to the next background step.
-    let mut strays = Vec::new();
+    let mut strays = Deeds::default();
     reader.filter_map(move |line| {
         let line = match line {
             Ok(line) => line,
@@ -39,14 +49,20 @@ pub fn steps(reader: Reader) -> impl Iterator<Item = Result<StepView>> {
         progress.apply(&line.record);
         match line.record {
             Record::Session(header) => session = header.session,
-            Record::Call(call) => drop(open.insert(call.call, (call, Vec::new()))),
-            Record::Process(process) => open.get_mut(&process.call).map_or(&mut strays, |(_, own)| own).push(process),
+            Record::Call(call) => drop(open.insert(call.call, (call, Deeds::default()))),
+            Record::Process(process) => deeds(&mut open, Some(process.call), &mut strays).processes.push(process),
+            Record::Answer(answered) => deeds(&mut open, Some(answered.call), &mut strays).approvals.push(answered),
+            Record::Connect(connection) if connection.denial.is_none() => {}
+            Record::Connect(connection) | Record::Disconnect(connection) => {
+                deeds(&mut open, connection.peer.call, &mut strays).connections.push(connection)
+            }
             Record::Step(step) => {
-                let (call, processes) = match step.call.and_then(|call| open.remove(&call)) {
-                    Some((call, processes)) => (Some(call), processes),
-                    None if step.tool == Tool::Background => (None, std::mem::take(&mut strays)),
-                    None => (None, Vec::new()),
-                };
+                let (call, Deeds { processes, connections, approvals }) =
+                    match step.call.and_then(|call| open.remove(&call)) {
+                        Some((call, processes)) => (Some(call), processes),
+                        None if step.tool == Tool::Background => (None, std::mem::take(&mut strays)),
+                        None => (None, Deeds::default()),
+                    };
                 let (argv, cwd, env, caller) =
                     call.map_or_else(Default::default, |call| (call.argv, Some(call.cwd), call.env, Some(call.caller)));
                 let truncated =
@@ -62,6 +78,8 @@ pub fn steps(reader: Reader) -> impl Iterator<Item = Result<StepView>> {
                     env,
                     caller,
                     processes,
+                    connections,
+                    approvals,
                     truncated,
                     budget_left,
                 }));
@@ -70,4 +88,12 @@ pub fn steps(reader: Reader) -> impl Iterator<Item = Result<StepView>> {
         }
         None
     })
+}
+
+fn deeds<'a>(
+    open: &'a mut BTreeMap<CallId, (Call, Deeds)>,
+    call: Option<CallId>,
+    strays: &'a mut Deeds,
+) -> &'a mut Deeds {
+    call.and_then(|call| open.get_mut(&call)).map_or(strays, |(_, own)| own)
 }

@@ -32,6 +32,8 @@ pub struct Pass<'a> {
     pub unstored: Mutex<Vec<(u64, Text)>>,
     /// The inode and link count of each file with several names that was read.
     pub linked: Mutex<Vec<(u64, u64)>>,
+    /// The files that were read because of an event.
+    pub read: Mutex<Vec<Text>>,
     /// Set when a name changed kind under the pass, whose result for it is then stale.
     pub raced: AtomicBool,
 }
@@ -109,7 +111,10 @@ impl<'a> Pass<'a> {
                 if stat.st_nlink > 1 {
                     self.watcher().note_linked(path, stat.st_ino);
                 }
-                match old.filter(|old| all.max(marks.doubt) < Doubt::Full && self.is_unchanged(old, &stat)) {
+                if all.max(marks.doubt) == Doubt::Full {
+                    self.read.lock().expect("no panic while locked").push(path.clone());
+                }
+                match old.filter(|old| all.max(marks.doubt) < Doubt::Again && self.is_unchanged(old, &stat)) {
                     Some(old) => Ok(Some(old.clone())),
                     None => self.file(folder, path, old),
                 }

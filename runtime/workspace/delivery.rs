@@ -1,6 +1,6 @@
 //! What a session delivers: its changes, less `.git` and ignored, hidden and excluded files.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
@@ -16,7 +16,7 @@ pub struct Delivery {
     pub changes: Vec<Change>,
     /// Changes to ignored files, which are left out.
     pub ignored: Vec<Change>,
-    /// Changes at paths that the session was not shown. They are never delivered.
+    /// Changes at paths that the session was not shown, or that are protected. They are never delivered.
     pub withheld: Vec<Change>,
 }
 
@@ -29,7 +29,7 @@ impl Delivery {
         }
         let store = &contents.store;
         let (start, from, to) = (store.root_of(header.tree)?, store.root_of(from)?, store.root_of(to)?);
-        let filter = Filter::new(&header.policy.workspace)?;
+        let filter = Filter::new(&header.policy.workspace, header.source.as_path())?;
         let mut rules = [&start, &to].map(|root| IgnoreRules { contents, root, folders: HashMap::new() });
         let mut repositories = Repositories { contents, root: &start, source: &header.source, tracked: HashMap::new() };
         // The host's git may keep its own files under another name.
@@ -49,7 +49,11 @@ impl Delivery {
             if path.components().any(|part| part.eq_ignore_ascii_case(b".git")) {
                 continue;
             }
-            let list = if filter.hides(path, is_folder) || filter.excludes(path, is_folder) || was_left_out(path) {
+            let list = if filter.hides(path, is_folder)
+                || filter.excludes(path, is_folder)
+                || filter.protect.cover(path, is_folder)
+                || was_left_out(path)
+            {
                 &mut delivery.withheld
             } else if (rules[0].ignore(path, is_folder)? || rules[1].ignore(path, is_folder)?)
                 && !repositories.track(path)?
@@ -60,6 +64,18 @@ impl Delivery {
             };
             list.push(change);
         }
+        // A file can take a folder's place only if the ignored files in that go too.
+        let files: HashSet<_> = delivery
+            .changes
+            .iter()
+            .filter(|change| !change.is_folder() && change.after.is_some())
+            .map(|change| change.path.as_path())
+            .collect();
+        let displaced: Vec<_> = delivery
+            .ignored
+            .extract_if(.., |change| change.path.as_path().ancestors().any(|folder| files.contains(folder)))
+            .collect();
+        delivery.changes.extend(displaced);
         Ok(delivery)
     }
 }

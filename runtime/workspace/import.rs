@@ -36,12 +36,12 @@ pub fn import(
     let step = || format!("cannot import {}", Text::from(source));
     let workers = Workers::new();
     let state = store.root().parent().unwrap_or(store.root());
-    let (found, left_out) = scan(source, state, &Filter::new(rules).with_context(step)?, &workers)?;
+    let (found, left_out) = scan(source, state, &Filter::new(rules, source).with_context(step)?, &workers)?;
     if home.starts_with(source) || source.starts_with(state) {
         return Err(Error::new(format!("{}: a session may not see the home folder or Pinfold's state", step()))
             .hint("run in a project's folder, or name one with --dir"));
     }
-    let key = Id::of_value(&(Text::from(source), &rules.hide, &rules.show, &rules.exclude, owner.0));
+    let key = Id::of_value(&(Text::from(source), rules.kept_out(), owner.0));
     let pointer = store.root().join(format!("sources/{key:.32}"));
     let latest = || Manifest::latest(store, &pointer);
     let unchanged =

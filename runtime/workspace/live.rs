@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 
 use super::checkpoint::{Pass, Room};
+use super::filter::Patterns;
 use super::restore::Restorer;
 use super::watch::{Doubt, Watcher};
 use super::workers::Workers;
@@ -26,6 +27,11 @@ pub struct Workspace {
     since: Time,
     /// Files that could be written through a mapping at the last checkpoint. That sends no event.
     mapped: Vec<Text>,
+    /// Whether processes were alive when the last checkpoint began. One can map a file just after it was surveyed.
+    is_busy: bool,
+    /// What was read for the first time then. It is read once more.
+    read: Vec<Text>,
+    protected: Patterns,
 }
 
 #[derive(Default)]
@@ -33,15 +39,33 @@ pub struct Checkpoint {
     pub changes: Vec<Change>,
     /// Paths that were put back as they were, because they were too large or too deep to store.
     pub discarded: Vec<Text>,
+    /// Protected paths that were put back as they were.
+    pub reverted: Vec<Text>,
 }
 
 impl Workspace {
     /// Takes over a view that holds `tree`.
-    pub fn new(view: OwnedFd, contents: Contents, tree: TreeId, owner: Owner) -> io::Result<Self> {
+    pub fn new(view: OwnedFd, contents: Contents, tree: TreeId, owner: Owner, protected: Patterns) -> io::Result<Self> {
         let (root, mut watcher) = (contents.store.root_of(tree)?, Watcher::new());
         watch_all(&contents, &mut watcher, view.as_fd(), &Text::default(), &root)?;
         contents.store.forget_nodes();
-        Ok(Self { view, contents, owner, root, tree, watcher, since: Time::now(), mapped: Vec::new() })
+        Ok(Self {
+            view,
+            contents,
+            owner,
+            root,
+            tree,
+            watcher,
+            since: Time::now(),
+            mapped: Vec::new(),
+            is_busy: false,
+            read: Vec::new(),
+            protected,
+        })
+    }
+
+    pub fn protect(&mut self, patterns: Patterns) {
+        self.protected = patterns;
     }
 
     pub fn tree(&self) -> TreeId {
@@ -78,15 +102,39 @@ impl Workspace {
 
     /// Gathers what a checkpoint must look at, given the files that processes could be writing
     /// through a mapping now. Returns whether there is anything.
-    pub fn prepare(&mut self, mapped: Vec<Text>) -> bool {
+    pub fn prepare(&mut self, mapped: Vec<Text>, is_busy: bool) -> bool {
+        self.is_busy = is_busy;
         let earlier = std::mem::replace(&mut self.mapped, mapped);
         earlier.iter().chain(&self.mapped).for_each(|path| self.watcher.touch(path));
+        self.read.drain(..).for_each(|path| self.watcher.suspects.mark(&path, Doubt::Again));
         self.watcher.drain();
         !self.watcher.suspects.is_empty()
     }
 
-    /// Stores what has changed.
+    /// Stores what has changed, and puts back what is protected.
     pub fn checkpoint(&mut self, room: &dyn Room) -> io::Result<Checkpoint> {
+        let before = self.root.clone();
+        let checkpoint = self.store_changes(room)?;
+        let Some((reverted, tree)) =
+            super::protect::reverted(&self.contents, &before, &self.root, &checkpoint.changes, &self.protected)?
+        else {
+            return Ok(checkpoint);
+        };
+        // A job that goes on writing is caught at the next checkpoint, which compares with this tree.
+        let (written, wanted) = (self.root.clone(), self.contents.store.root_of(tree)?);
+        let restored = Restorer::new(&self.contents, self.owner).folder(
+            self.view.as_fd(),
+            &Text::default(),
+            Some(&written),
+            &wanted,
+        );
+        restored.or_else(|error| if self.is_busy { Ok(()) } else { Err(error) })?;
+        reverted.iter().for_each(|path| self.watcher.touch(path));
+        (self.tree, self.root) = (tree, wanted);
+        Ok(Checkpoint { changes: self.contents.store.changes(&before, &self.root)?, reverted, ..checkpoint })
+    }
+
+    fn store_changes(&mut self, room: &dyn Room) -> io::Result<Checkpoint> {
         let began = Time::now();
         let (mut root, mut discarded) = (self.root.clone(), Vec::new());
         for round in 1..=MOST_PASSES {
@@ -114,7 +162,7 @@ impl Workspace {
         }
         self.since = began;
         store.forget_nodes();
-        Ok(Checkpoint { changes, discarded })
+        Ok(Checkpoint { changes, discarded, reverted: Vec::new() })
     }
 
     /// Makes the view hold exactly `target`. Nothing else may be writing to it.
@@ -128,11 +176,11 @@ impl Workspace {
                 Some(&self.root),
                 &wanted,
             )?;
-            self.checkpoint(room)?;
+            self.store_changes(&Unbounded(room))?;
             if self.tree == target {
                 return Ok(Checkpoint {
                     changes: self.contents.store.changes(&before, &wanted)?,
-                    discarded: Vec::new(),
+                    ..Checkpoint::default()
                 });
             }
         }
@@ -151,10 +199,14 @@ impl Workspace {
             workers: Workers::new(),
             unstored: Mutex::default(),
             linked: Mutex::default(),
+            read: Mutex::default(),
             raced: false.into(),
         };
         *root = pass.folder(self.view.as_fd(), &Text::default(), Some(root), &suspects.marks, suspects.all)?;
-        let Pass { unstored, linked, raced, .. } = pass;
+        let Pass { unstored, linked, raced, read, .. } = pass;
+        if self.is_busy {
+            self.read.extend(read.into_inner().expect("no panic while locked"));
+        }
         let linked = linked.into_inner().expect("no panic while locked");
         let must_scan = suspects.all == Doubt::None
             && (!self.watcher.is_notified()
@@ -184,6 +236,23 @@ impl Workspace {
     pub fn is_base_folder(&self, path: &Text) -> bool {
         let entry = self.contents.store.lookup(&self.contents.base, path);
         !path.is_empty() && entry.is_ok_and(|entry| entry.is_some_and(|entry| entry.folder().is_some()))
+    }
+}
+
+/// The room for a tree that is stored already, however large its sparse files are.
+struct Unbounded<'a>(&'a dyn Room);
+
+impl Room for Unbounded<'_> {
+    fn has(&self, _: u64) -> bool {
+        true
+    }
+
+    fn take(&self, bytes: u64) -> bool {
+        self.0.take(bytes)
+    }
+
+    fn release(&self, bytes: u64) {
+        self.0.release(bytes);
     }
 }
 

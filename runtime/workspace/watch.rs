@@ -1,6 +1,6 @@
 //! Which paths may have changed since the last checkpoint.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::mem::MaybeUninit;
 use std::ops::Bound;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -20,6 +20,8 @@ pub enum Doubt {
     None,
     /// Unchanged if `stat` says so.
     Some,
+    /// It was read while a process could have been mapping it, and must be read once more.
+    Again,
     /// It must be read again.
     Full,
 }
@@ -38,6 +40,8 @@ pub struct Suspects {
     pub all: Doubt,
     pub marks: Marks,
     count: usize,
+    /// The files whose every name is marked, and whether in full.
+    inodes: HashSet<(u64, bool)>,
 }
 
 impl Suspects {
@@ -79,7 +83,7 @@ pub struct Watcher {
     paths: HashMap<i32, Text>,
     /// The inode of each file with several names. A write through one name sends no event for the others.
     linked: BTreeMap<Text, u64>,
-    names_of: HashMap<u64, Vec<Text>>,
+    names_of: HashMap<u64, HashSet<Text>>,
     pub suspects: Suspects,
 }
 
@@ -132,7 +136,7 @@ impl Watcher {
         for (path, inode) in unlinked {
             self.linked.remove(&path);
             let names = self.names_of.entry(inode).or_default();
-            names.retain(|name| *name != path);
+            names.remove(&path);
             if names.is_empty() {
                 self.names_of.remove(&inode);
             }
@@ -141,11 +145,11 @@ impl Watcher {
 
     pub fn note_linked(&mut self, path: &Text, inode: u64) {
         self.linked.insert(path.clone(), inode);
-        self.names_of.entry(inode).or_default().push(path.clone());
+        self.names_of.entry(inode).or_default().insert(path.clone());
     }
 
     pub fn known_names(&self, inode: u64) -> u64 {
-        self.names_of.get(&inode).map_or(0, Vec::len) as u64
+        self.names_of.get(&inode).map_or(0, HashSet::len) as u64
     }
 
     /// Doubts a path, and the other names of any file at or beneath it.
@@ -155,8 +159,11 @@ impl Watcher {
             return;
         }
         for (linked, inode) in at_or_beneath(&self.linked, path) {
-            for name in self.names_of.get(inode).into_iter().flatten() {
-                self.suspects.mark(name, if linked == path { Doubt::Full } else { Doubt::Some });
+            let doubt = if linked == path { Doubt::Full } else { Doubt::Some };
+            // Once for each file, however many of its names have events.
+            let is_new = self.suspects.inodes.insert((*inode, doubt == Doubt::Full));
+            for name in self.names_of.get(inode).into_iter().flatten().take_while(|_| is_new) {
+                self.suspects.mark(name, doubt);
             }
         }
     }

@@ -194,3 +194,51 @@ fn a_commit_that_git_would_refuse_from_a_stranger_is_refused() {
         assert_eq!(lab.host("git branch --list bad"), "");
     });
 }
+
+#[test]
+fn commits_on_another_branch_or_in_the_stash_count_as_unapplied() {
+    as_each_user(|lab| {
+        lab.write("a", "a\n");
+        lab.commit_all();
+        let session = lab.start("");
+        session.sh("git checkout -qb idea; echo b >b; git add b; git commit -qm idea; git checkout -q main").ok();
+        session.ask("rm", &[]).fails(1, "--branch idea");
+        session.ask("apply", &["--branch", "idea"]).ok();
+        assert_eq!(lab.host("git show idea:b"), "b");
+        session.sh("echo c >a; git stash -q").ok();
+        session.ask("rm", &[]).fails(1, "stash");
+        session.sh("git stash drop").ok();
+        session.ask("rm", &[]).ok();
+    });
+}
+
+#[test]
+fn a_file_and_a_folder_can_trade_places_even_over_ignored_files() {
+    as_each_user(|lab| {
+        ["file", "folder/a", "folder/a.log", "back"].iter().for_each(|path| lab.write(path, "old\n"));
+        lab.write(".gitignore", "*.log\n");
+        lab.commit_all();
+        let session = lab.start("");
+        session.sh("git rm -q back; git commit -qm gone; echo old >back; rm -r file folder; mkdir file; echo new | tee file/a >folder").ok();
+        session.ask("apply", &["--branch", "work"]).ok();
+        assert_eq!(lab.host("git ls-tree -r --name-only work"), ".gitignore\nback\nfile/a\nfolder");
+        session.ask("apply", &[]).ok();
+        assert_eq!(lab.host("cat file/a folder"), "new\nnew");
+        lab.host("rm -r file folder; git checkout -q .; echo old >folder/a.log");
+        session.ask("apply", &["--again"]).ok();
+        assert_eq!(lab.host("cat file/a folder"), "new\nnew");
+    });
+}
+
+#[test]
+fn work_that_a_crash_interrupted_is_applied_too() {
+    as_each_user(|lab| {
+        let session = lab.start("");
+        let mut call = session.command("exec", &["--", "sh", "-c", "echo work >kept; exec sleep 60"]).spawn().unwrap();
+        session.wait_for_process("sleep");
+        session.crash();
+        call.wait().unwrap();
+        session.ask("apply", &[]).ok();
+        assert_eq!(lab.host("cat kept"), "work");
+    });
+}

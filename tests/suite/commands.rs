@@ -181,7 +181,7 @@ fn allowing_a_compiler_allows_its_helpers() {
 #[test]
 fn an_ask_rule_refuses_when_nobody_answers() {
     as_each_user(|lab| {
-        let session = lab.start("commands.ask = ['touch']");
+        let session = lab.start("commands.ask = ['touch']\napprovals.timeout = '50ms'");
         session.exec(&["touch", "x"]).fails(126, "approv");
         assert_eq!(session.log()[0]["processes"][0]["decision"], "ask");
     });
@@ -219,5 +219,25 @@ fn debug_allows_ptrace_and_the_trace_says_so() {
         let session = lab.start("commands.debug = true");
         session.sh("./probe ptrace && ./probe memory").ok();
         assert!(lab.trace(&session.name)[1]["weakened"][0].as_str().unwrap().starts_with("debug"));
+    });
+}
+
+#[test]
+fn allowing_one_subcommand_does_not_allow_another_behind_an_option() {
+    as_each_user(|lab| {
+        lab.commit_all();
+        let session = lab.start("extends = 'minimal'\ncommands.allow = ['git status']");
+        session.exec(&["git", "--no-pager", "status"]).ok();
+        session.exec(&["git", "--no-pager", "tag", "x"]).fails(126, "no rule");
+    });
+}
+
+#[test]
+fn a_script_is_found_behind_its_interpreters_options() {
+    as_each_user(|lab| {
+        lab.write("deploy.sh", "echo ran");
+        lab.start("commands.deny = ['deploy.sh']")
+            .exec(&["bash", "-euo", "pipefail", "deploy.sh"])
+            .fails(126, "deploy.sh");
     });
 }

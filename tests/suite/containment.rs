@@ -207,3 +207,12 @@ fn nothing_runs_where_user_namespaces_are_blocked() {
         assert_eq!(lab.pinfold(&["doctor", "--json"]).json()["ok"], true);
     });
 }
+
+#[test]
+fn a_link_on_the_path_does_not_expose_the_home_folder() {
+    as_each_user(|lab| {
+        lab.host("cd ..; mkdir home/bin home/lib; echo private >home/diary; ln -s home alias");
+        let script = format!("PATH={0}/bin:$PATH \"$PINFOLD\" run -- cat {0}/diary", lab.path("alias").display());
+        lab.try_host(&script).fails(1, "No such file");
+    });
+}

@@ -175,6 +175,6 @@ fn a_session_can_begin_with_anothers_workspace() {
         assert_eq!((session.changed(), &session.status()["budget_left"]["calls"]), ("A result".into(), &9999.into()));
         session.ask("apply", &[]).fails(0, "`pinfold apply install` brings that");
         lab.pinfold(&["start", "--from", "install", "--policy", &lab.policy("workspace.hide = ['secrets/']")])
-            .fails(125, "keeps out: secrets/");
+            .fails(125, "has secrets/a, which");
     });
 }

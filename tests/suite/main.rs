@@ -3,9 +3,11 @@
 
 mod agents;
 mod applying;
+mod approvals;
 mod bad_input;
 mod budgets;
 mod calls;
+mod ceilings;
 mod collecting;
 mod commands;
 mod containment;
@@ -15,8 +17,12 @@ mod lab;
 mod life_cycle;
 mod limits;
 mod model;
+mod network;
 mod ordinary_work;
+mod policy_tools;
+mod protecting;
 mod real_projects;
+mod server;
 mod terminal;
 mod tracing;
 mod workspace;

@@ -122,6 +122,10 @@ impl Attempt {
         Err(Errno::LOOP.into())
     }
 
+    pub fn everyone(&self) -> impl Iterator<Item = &Program> + Clone {
+        self.programs.iter().chain(&self.bystanders)
+    }
+
     fn add_binary(
         &mut self,
         identifier: &Identifier,
@@ -145,9 +149,11 @@ impl Attempt {
         }
         if !interprets
             && is(&|name| known.is_interpreter(name))
-            && let Some(at) = script_operand(argv)
-            && let Ok(script) =
-                identifier.locator.locate(task, &PathAt { folder: libc::AT_FDCWD, path: argv[at].clone() })
+            && let Some((at, script)) = script_operands(argv).find_map(|at| {
+                let script =
+                    identifier.locator.locate(task, &PathAt { folder: libc::AT_FDCWD, path: argv[at].clone() });
+                Some((at, script.ok()?))
+            })
             && script.path().is_ok_and(|path| !path.as_path().starts_with("/proc"))
         {
             self.bystanders.push(identifier.identify(&script, &script.path()?, &argv[at..])?.program);
@@ -226,11 +232,14 @@ fn loader_target(argv: &[Text]) -> Option<(Text, Vec<Text>)> {
     Some((target.clone(), [argv0.unwrap_or(target)].into_iter().chain(args).cloned().collect()))
 }
 
-/// Where an interpreter's arguments most likely name a script. After `-c` or `-m` comes code, not a file.
-fn script_operand(argv: &[Text]) -> Option<usize> {
-    let at = 1 + argv[1..].iter().position(|word| !word.starts_with(b"-"))?;
-    let takes_code = |option: &Text| !option.starts_with(b"--") && matches!(option.last(), Some(b'c' | b'm'));
-    (!argv[1..at].iter().any(takes_code)).then_some(at)
+/// Where an interpreter's arguments may name a script: a word after an option could be that option's
+/// value, and so is not the last to try. After `-c` or `-m` comes code, not a file.
+fn script_operands(argv: &[Text]) -> impl Iterator<Item = usize> {
+    let is_option = |at: usize| at > 0 && matches!(argv[at].first(), Some(b'-' | b'+'));
+    let takes_code =
+        move |at: usize| is_option(at) && !argv[at].starts_with(b"--") && matches!(argv[at].last(), Some(b'c' | b'm'));
+    let could_be_value = move |at: usize| at == 0 || is_option(at) || is_option(at - 1);
+    (1..argv.len()).take_while(move |&at| !takes_code(at) && could_be_value(at - 1)).filter(move |&at| !is_option(at))
 }
 
 #[cfg(test)]

@@ -9,8 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::fs::{AtFlags, FileType};
 
 use super::locate::{FileId, Located, Locator, file_type, status};
-use crate::guest::protocol::Setup;
-use crate::policy::Programs;
+use crate::policy::{CommandRules, Programs};
 use crate::sys::fs;
 use crate::text::Text;
 
@@ -36,11 +35,25 @@ struct Listing {
 }
 
 impl Catalog {
-    pub fn new(setup: &Setup, locator: &Locator) -> Self {
-        let folders = image_folders(locator, setup.path.split(|&byte| byte == b':').map(Text::from));
-        let commands = &setup.commands;
-        let restricting = || commands.deny.iter().chain(&commands.ask).chain(&setup.counted).map(|rule| rule.program());
-        let by_path = commands.allow.iter().map(|rule| rule.program()).filter(|program| program.starts_with('/'));
+    pub fn new(rules: &CommandRules, locator: &Locator, search_path: &Text, home: &Text) -> Self {
+        let folders = image_folders(locator, search_path.split(|&byte| byte == b':').map(Text::from));
+        let mut catalog = Self {
+            folders,
+            home: home.clone(),
+            watched: HashMap::new(),
+            watches_globs: false,
+            listing: OnceCell::new(),
+        };
+        catalog.watch(rules, locator);
+        catalog
+    }
+
+    pub fn watch(&mut self, rules: &CommandRules, locator: &Locator) {
+        let (folders, sets) = (&self.folders, || rules.sets().map(|(_, commands)| commands));
+        let restricting =
+            || sets().flat_map(|set| set.deny.iter().chain(&set.ask)).chain(&rules.counted).map(|rule| rule.program());
+        let by_path =
+            sets().flat_map(|set| &set.allow).map(|rule| rule.program()).filter(|program| program.starts_with('/'));
         let mut watched: HashMap<_, Vec<String>> = HashMap::new();
         for name in restricting().chain(by_path).chain(Programs::known().multi_call.iter().map(String::as_str)) {
             let paths = match name.starts_with('/') {
@@ -55,8 +68,8 @@ impl Catalog {
                 watched.entry(file.id).or_default().push(name.to_owned());
             }
         }
-        let watches_globs = restricting().any(|program| program != "*" && program.contains(['*', '?']));
-        Self { folders, home: setup.home.clone(), watched, watches_globs, listing: OnceCell::new() }
+        self.watches_globs = restricting().any(|program| program != "*" && program.contains(['*', '?']));
+        self.watched = watched;
     }
 
     /// Other names of a file in the image: those that could restrict it, or if `thorough`, all of them.

@@ -63,7 +63,11 @@ enum Mount {
 
 pub struct Locator {
     mounts: RefCell<HashMap<u64, Mount>>,
+    /// Outside a container, paths must say what mounts say inside one.
+    on_host: Option<IsImage>,
 }
+
+pub type IsImage = Box<dyn Fn(&std::path::Path) -> bool>;
 
 pub fn status(file: impl AsFd, path: &[u8], flags: AtFlags) -> io::Result<Statx> {
     Ok(rustix::fs::statx(file, path, flags | AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?)
@@ -74,14 +78,19 @@ pub fn file_type(status: &Statx) -> FileType {
 }
 
 impl Locator {
-    pub fn new(workspace: BorrowedFd) -> io::Result<Self> {
-        // A workspace is not part of the image even if it is read-only.
-        let mounts = HashMap::from([(status(workspace, b"", AtFlags::empty())?.stx_mnt_id, Mount::Other)]);
-        Ok(Self { mounts: mounts.into() })
+    pub fn new(workspace_mounts: &[u64]) -> Self {
+        Self { mounts: RefCell::new(workspace_mounts.iter().map(|&id| (id, Mount::Other)).collect()), on_host: None }
+    }
+
+    pub fn on_host(is_image: IsImage) -> Self {
+        Self { on_host: Some(is_image), ..Self::new(&[]) }
     }
 
     pub fn is_in_image(&self, file: BorrowedFd, status: &Statx) -> bool {
-        self.mount(file, status) == Mount::Image
+        match &self.on_host {
+            Some(is_image) => fs::path_of(file).is_ok_and(|path| is_image(&path)),
+            None => self.mount(file, status) == Mount::Image,
+        }
     }
 
     /// Follows links one at a time, so that each name is known to be the image's or not. Anything but
@@ -137,7 +146,7 @@ impl Locator {
 
     /// [`Self::locate`], for a path of the guest's own.
     pub fn locate_own(&self, path: &Text) -> io::Result<Located> {
-        self.locate(&Task::new(1), &PathAt { folder: libc::AT_FDCWD, path: path.clone() })
+        self.locate(&Task::own(), &PathAt { folder: libc::AT_FDCWD, path: path.clone() })
     }
 
     /// Mounts never change once the guest has started.

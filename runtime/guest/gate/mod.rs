@@ -7,17 +7,16 @@
 mod attempt;
 mod catalog;
 mod identify;
+mod judge;
 mod lineage;
 mod locate;
 mod tracer;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::os::fd::BorrowedFd;
 
-use attempt::{Attempt, Expected, OpenedFiles, Request};
-use catalog::Catalog;
-use identify::Identifier;
+use attempt::{Attempt, Expected, Request};
+pub use judge::{Explanation, Judge};
 use lineage::{Lineage, Place};
 use locate::Locator;
 pub use tracer::Tracer;
@@ -25,7 +24,7 @@ pub use tracer::Tracer;
 use super::protocol::{Agent, Question, Report, Setup};
 use super::task::Task;
 use super::uplink::Uplink;
-use crate::policy::{Decision, Denial, DenialKind, Program, Verdict};
+use crate::policy::{Decision, Denial, DenialKind, Ground, Program};
 use crate::store::Id;
 use crate::sys::process::{self, Event};
 use crate::sys::ptrace;
@@ -34,17 +33,17 @@ use crate::text::{Text, command_line};
 use crate::trace::{CallId, Process};
 
 pub struct Gate<'a> {
+    pub judge: Judge,
     pub tracer: Tracer,
     setup: &'a Setup,
     uplink: &'a Uplink,
-    locator: Locator,
-    catalog: Catalog,
-    opened: OpenedFiles,
     lineage: Lineage,
     /// Execs that are under way, by task.
     seized: HashMap<i32, Exec>,
     last_process: u64,
     scripts_sent: HashSet<Id>,
+    /// The last refusal that a process was told of.
+    last_told: Option<(i32, Denial)>,
 }
 
 /// An exec that is being judged.
@@ -53,14 +52,34 @@ pub struct Exec {
     pub call: CallId,
     pub held: Notification,
     pub argv: Vec<Text>,
+    /// The request that a person has answered.
+    pub approval: Option<u64>,
+    /// Whether a refusal is explained on its standard error, for an agent, who gets no other answer.
+    pub is_told: bool,
     attempt: Attempt,
     place: Place,
     rule: Option<String>,
+    needs: Vec<String>,
 }
 
 impl Exec {
     pub fn group(&self) -> Option<i32> {
         self.place.group
+    }
+
+    /// Whether its process has yet to pay for `key`. A shim and the program that it hands over to are
+    /// one command, so a process pays again only when it runs the same file again.
+    fn owes(&mut self, key: String) -> bool {
+        let Some(file) = self.attempt.file else { return true };
+        let (paid, payment) = (&mut self.place.paid, (key, file));
+        let is_handover = !payment.0.starts_with('*')
+            && paid.iter().any(|(other, _)| *other == payment.0)
+            && !paid.contains(&payment);
+        if !is_handover {
+            paid.retain(|(other, _)| *other != payment.0);
+        }
+        paid.push(payment);
+        !is_handover
     }
 }
 
@@ -73,20 +92,18 @@ pub enum Waiting {
 }
 
 impl<'a> Gate<'a> {
-    pub fn new(setup: &'a Setup, uplink: &'a Uplink, workspace: BorrowedFd) -> io::Result<Self> {
-        let locator = Locator::new(workspace)?;
-        Ok(Self {
-            catalog: Catalog::new(setup, &locator),
+    pub fn new(setup: &'a Setup, uplink: &'a Uplink) -> Self {
+        Self {
+            judge: Judge::new(setup.rules.clone(), Locator::new(&setup.workspace_mounts), &setup.path, &setup.home),
             tracer: Tracer::default(),
             setup,
             uplink,
-            locator,
-            opened: OpenedFiles::default(),
             lineage: Lineage::default(),
             seized: HashMap::new(),
             last_process: setup.last_process,
             scripts_sent: HashSet::new(),
-        })
+            last_told: None,
+        }
     }
 
     /// Finds out what a held exec would run. One that would fail anyway is failed here.
@@ -95,14 +112,27 @@ impl<'a> Gate<'a> {
             .examine(&held, at)
             .inspect_err(|error| drop(listener.fail(&held, error.raw_os_error().unwrap_or(libc::EACCES))))
             .ok()?;
-        Some(Exec { job, call: job, held, argv, attempt, place: self.lineage.place(job, held.tid), rule: None })
+        let place = self.lineage.place(job, held.tid);
+        Some(Exec {
+            job,
+            call: job,
+            held,
+            argv,
+            approval: None,
+            is_told: false,
+            attempt,
+            place,
+            rule: None,
+            needs: Vec::new(),
+        })
     }
 
     /// Whether an exec that an agent makes outside any call begins one. The agent's own process may
     /// hand over to another program, and still be the agent.
     pub fn opens_call(&self, exec: &Exec, agent: Agent) -> bool {
         let is_named = || {
-            self.setup
+            self.judge
+                .rules
                 .agent_calls
                 .iter()
                 .any(|rule| exec.attempt.programs.first().is_some_and(|program| program.is_counted_by(rule)))
@@ -114,22 +144,50 @@ impl<'a> Gate<'a> {
         !self.seized.is_empty()
     }
 
-    pub fn judge(&mut self, listener: &Listener, mut exec: Exec) -> Option<Waiting> {
-        if let Some(reason) = exec.attempt.unknowable {
-            self.refuse(listener, exec, Decision::Deny, unchecked(reason));
+    /// Refuses an exec, or takes it as far as it can go. After an approval it comes through here again.
+    pub fn decide(&mut self, listener: &Listener, mut exec: Exec) -> Option<Waiting> {
+        let Some((verdict, program)) = self.judge.verdict(&exec.attempt).filter(|_| exec.attempt.unknowable.is_none())
+        else {
+            let denial = unchecked(exec.attempt.unknowable.unwrap_or("it could not be identified"));
+            self.refuse(listener, exec, denial);
             return None;
+        };
+        let (decision, denial, rule) = (verdict.decision(), verdict.denial(program), verdict.rule());
+        let is_helper = |program: &Program| matches!(self.judge.rules.own.decide(program), Ground::Helper(_));
+        exec.needs =
+            exec.attempt.programs.iter().filter(|program| !is_helper(program)).map(Program::needed_rule).collect();
+        exec.rule = rule;
+        match denial {
+            Some(denial) if decision == Decision::Deny => {
+                self.refuse(listener, exec, denial);
+                return None;
+            }
+            _ if exec.attempt.expected.is_none() => {
+                let _ = listener.fail(&exec.held, libc::ENOEXEC);
+                return None;
+            }
+            Some(denial) if exec.approval.is_none() => {
+                let asked = self.judge.rules.questions(exec.attempt.everyone());
+                let asked: Vec<_> = asked
+                    .into_iter()
+                    .map(|(rule, args)| (rule.text().to_owned(), format!("ask {} {args:?}", rule.text())))
+                    .collect();
+                let rules: Vec<_> =
+                    asked.into_iter().filter(|(_, key)| exec.owes(key.clone())).map(|(rule, _)| rule).collect();
+                if !rules.is_empty() {
+                    let (pid, exe, argv, denial) = (
+                        exec.held.tid,
+                        exec.attempt.exe.clone(),
+                        exec.argv.clone(),
+                        Box::new(self.about(&exec, denial)),
+                    );
+                    return Some(Waiting::ForSupervisor(exec, Question::Approve { pid, exe, argv, rules, denial }));
+                }
+            }
+            _ => {}
         }
-        if let Some((verdict, program)) = self.refusal(&exec.attempt) {
-            let denial = verdict.denial(program, String::new())?;
-            self.refuse(listener, exec, verdict.decision(), denial);
-            return None;
-        }
-        if exec.attempt.expected.is_none() {
-            let _ = listener.fail(&exec.held, libc::ENOEXEC);
-            return None;
-        }
-        exec.rule = exec.attempt.programs.first().and_then(|program| self.setup.commands.decide(program).rule());
-        let rules = self.unpaid_rules(&mut exec);
+        let counted: Vec<_> = self.judge.counted(&exec.attempt).collect();
+        let rules: Vec<_> = counted.into_iter().filter(|rule| exec.owes(rule.clone())).collect();
         if rules.is_empty() {
             return self.release(listener, exec);
         }
@@ -142,29 +200,36 @@ impl<'a> Gate<'a> {
         let tid = exec.held.tid;
         let is_sibling =
             |other: &i32| *other != tid && std::fs::exists(format!("/proc/{tid}/task/{other}")).unwrap_or(false);
-        if self.seized.keys().any(is_sibling) {
+        if !listener.still_holds(&exec.held) {
+            // It died while it waited, and its id may be another's by now.
+        } else if self.seized.keys().any(is_sibling) {
             return Some(Waiting::ForSibling(exec));
-        }
-        if self.tracer.attach(tid) {
+        } else if self.tracer.attach(tid) {
             let _ = listener.proceed(&exec.held);
             // If the exec fails there is no exec stop, and this one takes its place.
             let _ = ptrace::interrupt(tid);
             self.seized.insert(tid, exec);
-        } else if self.setup.commands.debug {
+        } else if self.setup.rules.own.debug {
             // A debugger has it already.
             let _ = listener.proceed(&exec.held);
-            self.record(exec, tid, Decision::Allow, None);
+            self.record(exec, tid, None);
         } else {
-            self.refuse(listener, exec, Decision::Deny, unchecked("the process could not be held for checking"));
+            self.refuse(listener, exec, unchecked("the process could not be held for checking"));
         }
         None
     }
 
-    pub fn refuse(&mut self, listener: &Listener, exec: Exec, decision: Decision, denial: Denial) {
-        if listener.fail(&exec.held, libc::EACCES).is_ok() {
-            let tid = exec.held.tid;
-            self.record(exec, tid, decision, Some(denial));
+    pub fn refuse(&mut self, listener: &Listener, exec: Exec, denial: Denial) {
+        if !listener.still_holds(&exec.held) {
+            return;
         }
+        let (tid, denial) = (exec.held.tid, self.about(&exec, denial));
+        // A shell that is refused tries the next folder on its PATH.
+        if exec.is_told && self.last_told.replace((tid, denial.clone())).as_ref() != Some(&(tid, denial.clone())) {
+            Task::new(tid).tell(&format!("pinfold: {denial}\n"));
+        }
+        let _ = listener.fail(&exec.held, libc::EACCES);
+        self.record(exec, tid, Some(denial));
     }
 
     /// Acts on a stop or an exit of any task.
@@ -183,15 +248,16 @@ impl<'a> Gate<'a> {
         match exec {
             Some(exec) if exec.attempt.expected.as_ref().is_some_and(|expected| self.became(pid, expected)) => {
                 self.tracer.resume(pid, signal, ptrace_event);
-                self.record(exec, pid, Decision::Allow, None);
+                self.record(exec, pid, None);
             }
             exec => {
                 // One that was killed meanwhile can't be looked at, and has not cheated.
                 let is_alive = ptrace::event_message(pid).is_ok();
                 let _ = process::signal(pid, libc::SIGKILL);
                 if let Some(exec) = exec.filter(|_| is_alive) {
-                    let denial = unchecked("the program or its arguments changed while they were being checked");
-                    self.record(exec, pid, Decision::Deny, Some(denial));
+                    let denial = self
+                        .about(&exec, unchecked("the program or its arguments changed while they were being checked"));
+                    self.record(exec, pid, Some(denial));
                 }
             }
         }
@@ -208,93 +274,65 @@ impl<'a> Gate<'a> {
             return Err(rustix::io::Errno::NOENT.into());
         }
         let request = Request { at, argv: task.argv(rest[0])? };
-        let examine = |thorough| {
-            Attempt::examine(
-                &Identifier { locator: &self.locator, catalog: &self.catalog, thorough },
-                &self.opened,
-                &task,
-                &request,
-            )
-        };
-        let mut attempt = examine(false)?;
-        // It may have another name, which a rule allows.
-        if matches!(self.refusal(&attempt), Some((Verdict::Unlisted, _))) {
-            attempt = examine(true)?;
-        }
-        Ok((request.argv, attempt))
-    }
-
-    /// A rule that objects explains more than the lack of one, so those come first.
-    fn refusal<'p>(&self, attempt: &'p Attempt) -> Option<(Verdict<'a>, &'p Program)> {
-        let commands = &self.setup.commands;
-        let everyone = attempt.programs.iter().chain(&attempt.bystanders);
-        let objections = everyone.filter_map(|program| Some((commands.objection(program)?, program)));
-        let verdicts = attempt.programs.iter().map(|program| (commands.decide(program), program));
-        objections
-            .chain(verdicts)
-            .filter(|(verdict, _)| verdict.decision() != Decision::Allow)
-            .min_by_key(|(verdict, _)| verdict.decision() == Decision::Ask)
-    }
-
-    /// A shim and the program that it hands over to are one command, so a process pays for a rule
-    /// again only when it runs the same file again.
-    fn unpaid_rules(&self, exec: &mut Exec) -> Vec<String> {
-        let Some(file) = exec.attempt.file else { return Vec::new() };
-        let counted = self
-            .setup
-            .counted
-            .iter()
-            .filter(|rule| exec.attempt.programs.iter().any(|program| program.is_counted_by(rule)));
-        let mut unpaid = Vec::new();
-        for rule in counted.map(|rule| rule.text().to_owned()) {
-            let (paid, payment) = (&mut exec.place.paid, (rule.clone(), file));
-            let is_handover =
-                !rule.starts_with('*') && paid.iter().any(|(other, _)| *other == rule) && !paid.contains(&payment);
-            if !is_handover {
-                paid.retain(|(other, _)| *other != rule);
-                unpaid.push(rule);
-            }
-            paid.push(payment);
-        }
-        unpaid
+        self.judge.examine(&task, &request).map(|attempt| (request.argv, attempt))
     }
 
     fn became(&self, pid: i32, expected: &Expected) -> bool {
-        let Ok(exe) =
-            locate::status(rustix::fs::CWD, format!("/proc/{pid}/exe").as_bytes(), rustix::fs::AtFlags::empty())
-        else {
-            return false;
-        };
+        let path = Text(format!("/proc/{pid}/exe").into());
+        let Ok(exe) = locate::status(rustix::fs::CWD, &path, rustix::fs::AtFlags::empty()) else { return false };
         // A file that the session can write may have been rewritten since. From now on it can't be.
+        let Judge { locator, catalog, .. } = &self.judge;
         let is_same_program = || {
             expected.original == Some(expected.exe)
-                || self.locator.locate_own(&format!("/proc/{pid}/exe").as_str().into()).is_ok_and(|file| {
-                    self.catalog.original(&self.locator, &file).map(|original| original.id) == expected.original
-                })
+                || locator
+                    .locate_own(&path)
+                    .is_ok_and(|file| catalog.original(locator, &file).map(|original| original.id) == expected.original)
         };
         // A new program's stack begins with the count of its arguments, and then pointers to them.
         let argv = ptrace::stack_pointer(pid).and_then(|stack| Task::new(pid).argv(stack + 8));
         locate::FileId::of(&exe) == expected.exe && argv.is_ok_and(|argv| argv == expected.argv) && is_same_program()
     }
 
-    fn record(&mut self, exec: Exec, pid: i32, decision: Decision, denial: Option<Denial>) {
-        let Exec { job, call, argv, attempt, place, rule, .. } = exec;
+    /// Says which exec a refusal is about.
+    fn about(&self, exec: &Exec, denial: Denial) -> Denial {
+        let reason = denial.reason.replace("{session}", &self.setup.session);
+        Denial { subject: command_line(&exec.argv), started_by: exec.place.parent_command.clone(), reason, ..denial }
+    }
+
+    fn record(&mut self, exec: Exec, pid: i32, denial: Option<Denial>) {
+        let Exec { job, call, argv, approval, attempt, place, rule, needs, .. } = exec;
         self.last_process += 1;
-        let denial = denial.map(|denial| Denial {
-            subject: command_line(&argv),
-            started_by: place.parent_command.clone(),
-            ..denial
-        });
         let (script, content) = attempt.script.unzip();
         let is_new = script.as_ref().is_some_and(|script| self.scripts_sent.insert(script.blob));
         let (parent, ppid) = (place.parent, place.ppid);
+        let (decision, rule) = match &denial {
+            None => (Decision::Allow, rule),
+            Some(denial) if approval.is_some() && denial.kind == DenialKind::Command => {
+                (Decision::Ask, denial.rule.clone())
+            }
+            Some(denial) => (Decision::Deny, denial.rule.clone()),
+        };
         if denial.is_none() {
             self.lineage.add(job, pid, self.last_process, &argv, place);
         }
-        let rule = denial.as_ref().map_or(rule, |denial| denial.rule.clone());
         let (id, exe, interpreter) = (self.last_process, attempt.exe, attempt.interpreter);
-        let process = Process { call, id, parent, pid, ppid, exe, argv, interpreter, decision, rule, script, denial };
-        let is_urgent = process.parent.is_none() || process.denial.is_some();
+        let is_urgent = parent.is_none() || denial.is_some();
+        let process = Process {
+            call,
+            id,
+            parent,
+            pid,
+            ppid,
+            exe,
+            argv,
+            interpreter,
+            decision,
+            rule,
+            needs,
+            approval,
+            script,
+            denial,
+        };
         self.uplink.queue(&Report::Process(Box::new(process)), &content.filter(|_| is_new).unwrap_or_default());
         if is_urgent {
             self.uplink.flush();

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use tokio::time::Instant;
 
 use super::job::Job;
-use super::run::{Ran, expiry};
+use super::run::Ran;
 use super::state::Supervisor;
 use crate::error::Result;
 use crate::guest::protocol::{Order, Ruling};
@@ -18,11 +18,7 @@ impl Supervisor {
     pub async fn perform_for_agent(self: Rc<Self>, question: u64, agent: CallId, pid: i32, argv: Vec<Text>, cwd: Text) {
         let rule = |ruling| self.order(&Order::Answer { question, ruling });
         let caller = Caller { uid: self.inner_uid, pid, via: "agent".into() };
-        let draft = Call {
-            agent: Some(agent),
-            timeout: Some(self.header.policy.limits.timeout),
-            ..Call::new(Tool::Exec, caller, argv, cwd)
-        };
+        let draft = Call { agent: Some(agent), ..Call::new(Tool::Exec, caller, argv, cwd) };
         let (call, refusal) = match self.admit(draft).await {
             Ok(admitted) => admitted,
             Err(error) => return rule(Ruling::Refuse(Denial::new(DenialKind::Command, "", error.message))),
@@ -49,7 +45,7 @@ impl Supervisor {
         let_start();
         tokio::select! {
             () = job.until(|state| state.finished) => {}
-            () = expiry(call.timeout.map(|timeout| Instant::now() + timeout.0)) => {
+            () = job.expiry(call.timeout) => {
                 self.cut(&job, Outcome::TimedOut, call.timeout.map(|timeout| self.timed_out(timeout)));
                 self.until_finished(&job).await;
             }

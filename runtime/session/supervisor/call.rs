@@ -13,13 +13,19 @@ use crate::policy::{Account, Denial, DenialKind, Tool};
 use crate::session::protocol::{Answer, CallRequest, Dropped, Output, Reply};
 use crate::store::Id;
 use crate::trace::{Call, Caller, Outcome, Record, Step, Streams};
+use crate::workspace::Patterns;
 
 impl Supervisor {
-    pub async fn perform(self: &Rc<Self>, request: CallRequest, caller: Caller, client: &Channel) -> Result<Answer> {
+    pub async fn perform(
+        self: &Rc<Self>,
+        request: CallRequest,
+        caller: Caller,
+        client: &Rc<Channel>,
+    ) -> Result<Answer> {
         request.check()?;
         let (call, spent) = self.admit(self.draft(&request, caller)).await?;
         let began = Instant::now();
-        let ran = match (spent, self.escape(&request, &call)) {
+        let ran = match (spent, self.escape(&request, &call).or_else(|| self.trespass(&call))) {
             (Some((_, denial)), _) => Ran::refused(Outcome::OverBudget, denial),
             (_, Some(denial)) => Ran::refused(Outcome::Denied, denial),
             (None, None) => self.run(&call, &request, client).await,
@@ -48,9 +54,11 @@ impl Supervisor {
 
     /// Numbers a call, and records it whether or not the budget has room for it. If not, also returns why.
     pub async fn admit(&self, mut call: Call) -> Result<(Call, Option<(Account, Denial)>)> {
-        let workspace = self.settle().await?;
+        let mut workspace = self.settle().await?;
         // Nothing from here on waits, so no other caller can come between the look at the budget and the spending of it.
         self.check_running()?;
+        self.heed_ceilings(&mut workspace)?;
+        self.bound(&mut call);
         call.call = self.trace.borrow().progress().last_call + 1;
         call.attempt =
             format!("{:.32}", Id::of_value(&(call.tool, &call.argv, &call.cwd, &call.env, workspace.content())));
@@ -68,6 +76,9 @@ impl Supervisor {
     /// Takes the checkpoint, and records the call's step.
     pub async fn conclude(&self, call: &Call, ran: &Ran, began: Instant) -> Result<Step> {
         let duration_ms = began.elapsed().as_micros() as f64 / 1000.0;
+        if self.job(call.call).is_none_or(|job| job.is_finished()) {
+            self.until_disconnected(call.call).await;
+        }
         let step = async {
             let (workspace, _pin) = (self.workspace.clone().lock_owned().await, self.pin()?);
             let (workspace, checkpoint) = self.checkpoint(workspace).await?;
@@ -96,20 +107,46 @@ impl Supervisor {
     fn draft(&self, request: &CallRequest, caller: Caller) -> Call {
         let ((tool, argv), start) = (request.describe(), self.header.cwd.as_path());
         let cwd = request.cwd.as_ref().map_or(start.into(), |cwd| tidy(&start.join(cwd.as_path())));
-        let most = self.header.policy.limits.timeout;
-        // A background job or an agent is bound by the budget, and by a timeout only if it asks for one.
-        let is_open_ended = request.background || tool == Tool::Agent;
         Call {
             env: request.env.clone(),
-            timeout: if is_open_ended {
-                request.timeout
-            } else {
-                Some(request.timeout.map_or(most, |asked| asked.min(most)))
-            },
+            timeout: request.timeout,
             background: request.background,
             terminal: request.terminal.is_some(),
             ..Call::new(tool, caller, argv, cwd.into())
         }
+    }
+
+    /// Brings what a call asks for within the policy.
+    fn bound(&self, call: &mut Call) {
+        let policy = self.policy();
+        // A background job or an agent is bound by the budget, and by a timeout only if it asks for one.
+        if !call.background && call.tool != Tool::Agent {
+            call.timeout = Some(call.timeout.map_or(policy.limits.timeout, |asked| asked.min(policy.limits.timeout)));
+        }
+        let fixed: Vec<_> = policy
+            .ceilings
+            .iter()
+            .flat_map(|ceiling| ceiling.policy.env.set.keys())
+            .map(|name| format!("{name}="))
+            .collect();
+        call.env.retain(|variable| !fixed.iter().any(|start| variable.starts_with(start.as_bytes())));
+    }
+
+    /// Refuses a write to a protected path before it is tried, for a clearer answer than a mount gives.
+    fn trespass(&self, call: &Call) -> Option<Denial> {
+        let path = tidy(
+            &call
+                .cwd
+                .as_path()
+                .join(call.argv.first().filter(|_| matches!(call.tool, Tool::Write | Tool::Edit))?.as_path()),
+        );
+        let source = self.header.source.as_path();
+        let patterns = Patterns::new(&self.policy().workspace.protect, source).ok()?;
+        let pattern = patterns.covering(&path.strip_prefix(source).ok()?.into(), false)?;
+        Some(
+            Denial::new(DenialKind::Protect, call.subject(), format!("the pattern {pattern} protects it"))
+                .rule("workspace.protect"),
+        )
     }
 
     /// Refuses a path that climbs out of the workspace. This only catches mistakes: the call runs

@@ -7,11 +7,11 @@ use super::state::{Phase, Supervisor};
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::Wanted;
 use crate::session::protocol::{JobInfo, Output, Reply, Request};
-use crate::trace::{Caller, Ending, Outcome, Record};
+use crate::trace::{Answered, Caller, Ending, Outcome, Record};
 
 impl Supervisor {
     pub async fn converse(self: &Rc<Self>, client: Channel) {
-        let mut phase = self.phase.subscribe();
+        let (mut phase, client) = (self.phase.subscribe(), Rc::new(client));
         loop {
             let received = tokio::select! {
                 biased;
@@ -48,7 +48,7 @@ impl Supervisor {
         }
     }
 
-    async fn serve(self: &Rc<Self>, request: Request, client: &Channel) -> Result<Reply> {
+    async fn serve(self: &Rc<Self>, request: Request, client: &Rc<Channel>) -> Result<Reply> {
         let caller = |via: &str| {
             let peer = rustix::net::sockopt::socket_peercred(client.socket()).context("cannot tell who is calling")?;
             Ok::<_, Error>(Caller { uid: peer.uid.as_raw(), pid: peer.pid.as_raw_pid(), via: via.into() })
@@ -98,6 +98,11 @@ impl Supervisor {
                 let caller = caller(&postings.via)?;
                 postings.records(caller).try_for_each(|record| self.record(&record))?;
                 standing()
+            }
+            Request::Approvals => Reply::Approvals(self.approvals.waiting()),
+            Request::Decide(answered) => {
+                let caller = Some(caller(answered.caller.as_ref().map_or("", |caller| &caller.via))?);
+                self.decide(Answered { caller, because: None, ..answered }).map(|()| Reply::Done)?
             }
             Request::Rewind { rewind, via } => Reply::Rewound(self.rewind(rewind, caller(&via)?).await?),
             Request::RecordApply(apply) => {

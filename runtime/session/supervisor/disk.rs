@@ -21,7 +21,6 @@ const RECOUNT_AFTER: Duration = Duration::from_secs(1);
 const RECOUNT_SHARE: u32 = 20;
 
 pub struct Disk {
-    limit: u64,
     session: OwnedFd,
     counted: Vec<PathBuf>,
     /// The part of the working copy that is the base's.
@@ -32,6 +31,9 @@ pub struct Disk {
 }
 
 struct Tally {
+    limit: u64,
+    /// Whether `used` has space in it that was set aside, and may since have been freed.
+    is_estimate: bool,
     used: u64,
     /// What the file system has grown by since `used` was counted.
     growth: u64,
@@ -53,8 +55,22 @@ impl Disk {
         stored_before: u64,
     ) -> io::Result<Self> {
         let (free, next_count) = (free_space(&session)?, Instant::now() + RECOUNT_AFTER);
-        let tally = Mutex::new(Tally { used: 0, growth: 0, free, unlinked: 0, next_count, overruns: 0, overrun: 0 });
-        Ok(Self { limit, session, counted, uncounted, store, stored_before, tally })
+        let tally = Mutex::new(Tally {
+            limit,
+            is_estimate: false,
+            used: 0,
+            growth: 0,
+            free,
+            unlinked: 0,
+            next_count,
+            overruns: 0,
+            overrun: 0,
+        });
+        Ok(Self { session, counted, uncounted, store, stored_before, tally })
+    }
+
+    pub fn set_limit(&self, limit: u64) {
+        self.tally().limit = limit;
     }
 
     pub fn stored(&self) -> u64 {
@@ -102,9 +118,10 @@ impl Disk {
 
     /// The largest file that a new call may write. Without this, each call could overshoot a little more.
     pub fn largest_file(&self) -> u64 {
-        match self.tally().overruns {
-            0 => self.limit,
-            1 => SLACK.min(self.limit),
+        let tally = self.tally();
+        match tally.overruns {
+            0 => tally.limit,
+            1 => SLACK.min(tally.limit),
             _ => 0,
         }
     }
@@ -122,13 +139,13 @@ impl Disk {
         tally.used = on_disk.saturating_add(self.stored()).saturating_add(tally.unlinked);
         tally.growth = tally.growth.saturating_sub(known_growth);
         tally.next_count = Instant::now() + RECOUNT_AFTER.max(began.elapsed() * RECOUNT_SHARE);
-        if tally.used <= self.limit {
+        if tally.used <= tally.limit {
             tally.overruns = 0;
         }
     }
 
     fn allowance(&self, tally: &Tally) -> u64 {
-        if tally.overruns == 0 { self.limit } else { tally.overrun.saturating_add(SLACK) }
+        if tally.overruns == 0 { tally.limit } else { tally.overrun.saturating_add(SLACK) }
     }
 
     fn left(&self, tally: &Tally) -> u64 {
@@ -144,9 +161,11 @@ impl Room for Disk {
     /// It never says no on a guess.
     fn has(&self, bytes: u64) -> bool {
         let fits = || self.left(&self.tally()) >= bytes;
-        if !fits() && self.tally().growth > 0 {
+        let is_guess = |tally: MutexGuard<Tally>| tally.growth > 0 || tally.is_estimate;
+        if !fits() && is_guess(self.tally()) {
             self.count();
-            self.tally().growth = 0;
+            let mut tally = self.tally();
+            (tally.growth, tally.is_estimate) = (0, false);
         }
         fits()
     }
@@ -154,7 +173,8 @@ impl Room for Disk {
     fn take(&self, bytes: u64) -> bool {
         let fits = self.has(bytes);
         if fits {
-            self.tally().used += bytes;
+            let mut tally = self.tally();
+            (tally.used, tally.is_estimate) = (tally.used + bytes, true);
         }
         fits
     }
@@ -162,7 +182,7 @@ impl Room for Disk {
     fn release(&self, bytes: u64) {
         let mut tally = self.tally();
         tally.used = tally.used.saturating_sub(bytes);
-        if tally.used <= self.limit {
+        if tally.used <= tally.limit {
             tally.overruns = 0;
         }
     }

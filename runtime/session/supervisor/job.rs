@@ -2,12 +2,16 @@
 
 use std::cell::RefCell;
 use std::os::fd::OwnedFd;
+use std::rc::Weak;
+use std::time::Duration;
 
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::capture::Capture;
+use super::channel::Channel;
 use crate::error::Error;
-use crate::policy::{Denial, DenialKind, Tool};
+use crate::policy::{Denial, DenialKind, Span, Tool};
 use crate::text::Text;
 use crate::trace::{Call, CallId, Ending, Outcome, Usage};
 
@@ -24,6 +28,9 @@ pub struct Job {
     /// Standard output and error.
     pub output: [RefCell<Capture>; 2],
     pub denials: Denials,
+    /// Whoever is waiting for its answer.
+    pub client: RefCell<Weak<Channel>>,
+    began: Instant,
 }
 
 #[derive(Default)]
@@ -38,6 +45,22 @@ pub struct JobState {
     pub finished: bool,
     /// Why Pinfold ended it.
     pub cut: Option<Outcome>,
+    /// How many of its processes wait for a person, and since when any has.
+    waiting: Option<(usize, Instant)>,
+    waited: Duration,
+}
+
+impl JobState {
+    pub fn hold(&mut self) {
+        self.waiting.get_or_insert((0, Instant::now())).0 += 1;
+    }
+
+    pub fn unhold(&mut self) {
+        match self.waiting.take() {
+            Some((1, since)) => self.waited += since.elapsed(),
+            waiting => self.waiting = waiting.map(|(count, since)| (count - 1, since)),
+        }
+    }
 }
 
 impl Job {
@@ -51,11 +74,26 @@ impl Job {
             state: watch::Sender::default(),
             output,
             denials: Denials::default(),
+            client: RefCell::default(),
+            began: Instant::now(),
         }
     }
 
     pub async fn until(&self, condition: impl Fn(&JobState) -> bool) {
         let _ = self.state.subscribe().wait_for(condition).await;
+    }
+
+    /// Waits until it has run for `timeout`. The time that it waits for a person does not count.
+    pub async fn expiry(&self, timeout: Option<Span>) {
+        let Some(timeout) = timeout else { return std::future::pending().await };
+        loop {
+            self.until(|state| state.waiting.is_none()).await;
+            let waited = self.state.borrow().waited;
+            tokio::time::sleep((timeout.0 + waited).saturating_sub(self.began.elapsed())).await;
+            if self.state.borrow().waiting.is_none() && self.state.borrow().waited == waited {
+                return;
+            }
+        }
     }
 
     pub fn is_finished(&self) -> bool {

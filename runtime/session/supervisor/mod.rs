@@ -2,13 +2,18 @@
 //! and the workspace, and treats what the guest says as hostile.
 
 mod agent;
+mod approvals;
 mod boot;
+mod build;
 mod call;
 mod capture;
+mod ceilings;
 mod channel;
 mod connection;
 mod disk;
 mod job;
+mod network;
+mod notify;
 mod open;
 mod reports;
 mod rewind;

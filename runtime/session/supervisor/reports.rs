@@ -2,16 +2,16 @@
 
 use std::rc::Rc;
 
-use super::state::{Phase, Supervisor, blocking};
+use super::state::{Askers, Phase, Supervisor, blocking};
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::{Order, Question, Report, Ruling};
 use crate::policy::{Account, Denial, DenialKind};
 use crate::text::Text;
-use crate::trace::{CallId, Ending, Outcome, Posting, Process, Record};
+use crate::trace::{Asked, CallId, Ending, Outcome, Posting, Process, Record};
 use crate::workspace::Room;
 
 /// Past this many, reading every file again is cheaper than remembering which were linked.
-const MOST_LINKED: usize = 200_000;
+pub const MOST_LINKED: usize = 200_000;
 
 impl Supervisor {
     /// Runs until the guest has gone.
@@ -26,8 +26,8 @@ impl Supervisor {
         if let (Err(error), false) = (heard, matches!(*self.phase.borrow(), Phase::Stopped(_))) {
             self.fail(error);
         }
-        self.surveyors.take();
-        self.pausers.take();
+        let askers = &self.askers;
+        drop((askers.survey.take(), askers.pause.take(), askers.peer.take(), askers.socket.take()));
         for job in self.all_jobs() {
             job.state
                 .send_modify(|state| (state.cut, state.finished) = (state.cut.or(Some(Outcome::Interrupted)), true));
@@ -56,7 +56,7 @@ impl Supervisor {
             Report::Ask { question, call, about } => self.answer(question, call, about)?,
             Report::Linking(path) => {
                 let mut linked = self.linked.borrow_mut();
-                if linked.len() < MOST_LINKED && path.is_plain_relative() {
+                if linked.len() <= MOST_LINKED && path.is_plain_relative() {
                     linked.insert(path);
                 }
             }
@@ -69,12 +69,16 @@ impl Supervisor {
                     .send_modify(|state| (state.exit, state.finished) = (Some((ending, usage)), !leftovers));
             }
             Report::Finished { call } => job(call)?.state.send_modify(|state| state.finished = true),
-            Report::Paused(are_still) => {
-                self.pausers.borrow_mut().pop_front().map(|asker| asker.send(are_still));
+            Report::Paused(are_still) => tell(&self.askers.pause, are_still),
+            Report::Owner(peer) => tell(&self.askers.peer, peer),
+            Report::Socket(is_made) => tell(&self.askers.socket, is_made.then(|| self.guest.take_fd().ok()).flatten()),
+            Report::Refused { call, denial } => {
+                self.note_activity(Some(call));
+                self.note_denial(Some(call), 1, denial);
             }
             Report::Survey(survey) => {
                 self.clocks.cpu_ms.set(self.clocks.cpu_ms.get().max(survey.cpu_ms));
-                self.surveyors.borrow_mut().pop_front().map(|surveyor| surveyor.send(survey));
+                tell(&self.askers.survey, survey);
             }
         }
         Ok(())
@@ -85,23 +89,15 @@ impl Supervisor {
         if let Some(described) = process.script.as_mut().filter(|described| !script.is_empty() || described.size == 0) {
             described.blob = self.store.put(script).context("cannot store a script")?;
         }
-        let is_between_calls = !self.trace.borrow().progress().open.contains_key(&process.call);
-        if is_between_calls {
-            self.between_calls.has_processes.set(true);
-        }
-        if let Some(job) = self.job(process.call) {
-            if let Some(denial) = process.denial.clone() {
-                if is_between_calls { &self.between_calls.denials } else { &job.denials }
-                    .add(process.pid.max(1), denial);
-            }
-            if job.state.borrow().launched.is_none() {
-                let launched = match process.denial.as_ref().map(|denial| denial.kind) {
-                    None => Ok(()),
-                    Some(DenialKind::Budget) => Err(Outcome::OverBudget),
-                    Some(_) => Err(Outcome::Denied),
-                };
-                job.state.send_modify(|state| state.launched = Some(launched));
-            }
+        self.note_activity(Some(process.call));
+        process.denial.iter().for_each(|denial| self.note_denial(Some(process.call), process.pid, denial.clone()));
+        if let Some(job) = self.job(process.call).filter(|job| job.state.borrow().launched.is_none()) {
+            let launched = match process.denial.as_ref().map(|denial| denial.kind) {
+                None => Ok(()),
+                Some(DenialKind::Budget) => Err(Outcome::OverBudget),
+                Some(_) => Err(Outcome::Denied),
+            };
+            job.state.send_modify(|state| state.launched = Some(launched));
         }
         self.record(&Record::Process(process))
     }
@@ -114,6 +110,15 @@ impl Supervisor {
         let this = self.clone();
         match about {
             Question::Count { rules, subject } => reply(self.count(call, rules, subject)?),
+            Question::Approve { pid, exe, argv, rules, denial } => {
+                let job = self.job(call).and_then(|job| job.agent).unwrap_or(call);
+                let Denial { subject, reason, started_by, .. } = Denial::clone(&denial);
+                let asked = Asked { call, job, pid, exe, argv, subject, rules, reason, started_by, ..Asked::default() };
+                tokio::task::spawn_local(async move {
+                    let ruling = this.approve(asked, Denial::clone(&denial)).await.unwrap_or(Ruling::Refuse(*denial));
+                    this.order(&Order::Answer { question, ruling });
+                });
+            }
             Question::Open { pid, argv, cwd } => {
                 drop(tokio::task::spawn_local(this.perform_for_agent(question, call, pid, argv, cwd)))
             }
@@ -151,7 +156,7 @@ impl Supervisor {
         {
             return None;
         }
-        let limit = self.header.policy.limits.disk;
+        let limit = self.policy().limits.disk;
         let denial = Denial::limit(
             "disk",
             format!("setting aside {} would pass the disk limit of {limit}", crate::policy::Size(bytes)),
@@ -163,7 +168,13 @@ impl Supervisor {
     /// If this fails, so does the rename, with an error that programs know how to handle.
     async fn make_renamable(&self, mut folders: Vec<Text>) {
         let workspace = self.workspace.clone().lock_owned().await;
-        folders.retain(|path| path.is_plain_relative() && workspace.is_base_folder(path));
+        // Rearranging a folder from outside would undo the mounts in it.
+        let is_pinned = |path: &Text| {
+            self.protected
+                .iter()
+                .any(|other| other.as_path().starts_with(path.as_path()) || path.as_path().starts_with(other.as_path()))
+        };
+        folders.retain(|path| path.is_plain_relative() && workspace.is_base_folder(path) && !is_pinned(path));
         if folders.is_empty() {
             return;
         }
@@ -178,4 +189,8 @@ impl Supervisor {
             tracing::warn!("cannot prepare a folder for renaming: {error}");
         }
     }
+}
+
+fn tell<T>(askers: &Askers<T>, answer: T) {
+    askers.borrow_mut().pop_front().map(|asker| asker.send(answer));
 }

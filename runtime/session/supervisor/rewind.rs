@@ -9,7 +9,7 @@ use crate::guest::protocol::Order;
 use crate::session::rewind::{Rewind, Rewound};
 use crate::store::TreeId;
 use crate::trace::{Caller, Outcome, Step};
-use crate::workspace::Checkpoint;
+use crate::workspace::{Checkpoint, Undone};
 
 impl Supervisor {
     pub async fn rewind(&self, rewind: Rewind, caller: Caller) -> Result<Rewound> {
@@ -18,7 +18,7 @@ impl Supervisor {
         self.check_running()?;
         let jobs: Vec<_> = self.all_jobs().iter().filter(|job| job.agent.is_none()).map(|job| job.call).collect();
         // A job that can't be held still, because a debugger has it, can't be allowed to go on writing.
-        let is_paused = jobs.is_empty() || self.ask_guest(&self.pausers, &Order::Pause).await;
+        let is_paused = jobs.is_empty() || self.ask_guest(&self.askers.pause, &Order::Pause).await;
         let go_on = || self.order(&Order::Resume);
         if !is_paused {
             go_on();
@@ -28,9 +28,9 @@ impl Supervisor {
             // What has been written up to now is a step too, so that it can be returned to.
             let workspace = self.take_background_step(workspace).await?;
             let (header, contents, current) = (self.header.clone(), workspace.contents().clone(), workspace.tree());
-            let target = blocking(move || rewind.target(&contents, &header, current)).await?;
+            let Undone { tree: target, kept } = blocking(move || rewind.target(&contents, &header, current)).await?;
             let (workspace, checkpoint) = self.move_to(workspace, target).await?;
-            let mut step = rewind.step(caller, began.elapsed());
+            let mut step = rewind.step(caller, began.elapsed(), kept);
             step.rewind
                 .iter_mut()
                 .for_each(|what| *if is_paused { &mut what.paused } else { &mut what.ended } = jobs.clone());

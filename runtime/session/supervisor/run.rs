@@ -4,7 +4,6 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use tokio::sync::Notify;
-use tokio::time::Instant;
 
 use super::capture::Capture;
 use super::channel::Channel;
@@ -13,12 +12,14 @@ use super::state::Supervisor;
 use super::streams::{Inlet, Outlet};
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::{Order, Spawn};
-use crate::policy::Denial;
+use crate::policy::{Denial, Span};
 use crate::session::protocol::{CallRequest, Input, Output, Request};
-use crate::trace::{Call, Ending, JobEnd, Outcome, Record, Streams, Usage};
+use crate::trace::{Call, Ending, Enforcer, JobEnd, Outcome, Record, Streams, Usage};
 
 /// What is kept of a stream when the session has no disk left.
 const LEAST_OUTPUT: u64 = 4096;
+
+const STRAGGLING: std::time::Duration = std::time::Duration::from_millis(50);
 
 pub struct Ran {
     pub ending: Ending,
@@ -42,12 +43,13 @@ impl Ran {
 }
 
 impl Supervisor {
-    pub async fn run(self: &Rc<Self>, call: &Call, request: &CallRequest, client: &Channel) -> Ran {
-        let most_output = self.header.policy.limits.output.0;
+    pub async fn run(self: &Rc<Self>, call: &Call, request: &CallRequest, client: &Rc<Channel>) -> Ran {
+        let most_output = self.policy().limits.output.0;
         let most_output = if self.disk.is_overrun() { most_output.min(LEAST_OUTPUT) } else { most_output } as usize;
         let job = Rc::new(Job::new(call, most_output));
         self.jobs.send_modify(|jobs| drop(jobs.insert(call.call, job.clone())));
-        let (before, deadline) = (self.pressure(), call.timeout.map(|timeout| Instant::now() + timeout.0));
+        job.client.replace(Rc::downgrade(client));
+        let before = self.pressure();
         self.order(&Order::Spawn(Spawn {
             call: call.call,
             action: request.action.clone(),
@@ -56,10 +58,12 @@ impl Supervisor {
             terminal: request.terminal,
             agent: request.agent(),
             largest_file: self.disk.largest_file(),
+            process_limit: self.is_held_by("processes", Enforcer::Rlimit).then(|| self.policy().limits.processes),
         }));
 
         let inlet = Inlet::new(request.terminal.is_some(), Capture::new(most_output));
-        let attended = self.attend(&job, call, request, client, &inlet, deadline).await;
+        let attended = self.attend(&job, call, request, client, &inlet).await;
+        job.client.take();
         if attended.is_err() {
             self.cut(&job, Outcome::Interrupted, None);
         }
@@ -74,7 +78,7 @@ impl Supervisor {
         for (outlet, capture) in
             outlets.iter_mut().flatten().zip(&job.output).filter(|_| ending.outcome != Outcome::Running)
         {
-            outlet.drain(capture, Some(client).filter(|_| request.stream));
+            outlet.drain(capture, Some(&**client).filter(|_| request.stream));
         }
         if ran.failure.is_some() {
             ran.ending = Ending::imposed(Outcome::Interrupted);
@@ -84,9 +88,11 @@ impl Supervisor {
         }
         ran.denials = job.denials.take();
         match outlets.filter(|_| !job.is_finished() || ending.outcome == Outcome::Running) {
-            Some(outlets) => {
-                drop(tokio::task::spawn_local(self.clone().linger(job, outlets, deadline.filter(|_| call.background))))
-            }
+            Some(outlets) => drop(tokio::task::spawn_local(self.clone().linger(
+                job,
+                outlets,
+                call.timeout.filter(|_| call.background),
+            ))),
             None => self.jobs.send_modify(|jobs| drop(jobs.remove(&call.call))),
         }
         ran
@@ -100,7 +106,6 @@ impl Supervisor {
         request: &CallRequest,
         client: &Channel,
         inlet: &Inlet,
-        deadline: Option<Instant>,
     ) -> Result<[Outlet; 2]> {
         job.until(|state| state.streams.is_some() || state.finished).await;
         let mut streams = None;
@@ -143,8 +148,15 @@ impl Supervisor {
         tokio::select! {
             biased;
             () = job.until(|state| has_ended(state) || state.cut.is_some()) => {}
-            () = expiry(deadline) => self.cut(job, Outcome::TimedOut, call.timeout.map(|timeout| self.timed_out(timeout))),
+            () = job.expiry(call.timeout) => self.cut(job, Outcome::TimedOut, call.timeout.map(|timeout| self.timed_out(timeout))),
             () = &mut carry => {}
+        }
+        // A `tee` or a process substitution outlives its shell by a moment, and its output belongs to the call.
+        if !job.is_finished() && job.state.borrow().cut.is_none() {
+            tokio::select! {
+                _ = tokio::time::timeout(STRAGGLING, job.until(|state| state.finished)) => {}
+                () = &mut carry => {}
+            }
         }
         // Its input stays open until it is dead, so that it can't take a cut for the end of the input.
         if job.state.borrow().cut.is_some() {
@@ -180,9 +192,9 @@ impl Supervisor {
         self.cut(job, Outcome::Interrupted, None);
     }
 
-    pub fn timed_out(&self, timeout: crate::policy::Span) -> Denial {
+    pub fn timed_out(&self, timeout: Span) -> Denial {
         let denial = Denial::limit("timeout", format!("the call ran for its timeout of {timeout}"));
-        if timeout < self.header.policy.limits.timeout {
+        if timeout < self.policy().limits.timeout {
             denial.rule("--timeout").hint("give a longer --timeout, or use --background")
         } else {
             denial
@@ -190,11 +202,11 @@ impl Supervisor {
     }
 
     /// Keeps the output of a call's leftover processes, and records their end.
-    async fn linger(self: Rc<Self>, job: Rc<Job>, mut outlets: [Outlet; 2], deadline: Option<Instant>) {
+    async fn linger(self: Rc<Self>, job: Rc<Job>, mut outlets: [Outlet; 2], timeout: Option<Span>) {
         let ([out, err], never) = (&mut outlets, Notify::new());
         let carry = async {
             tokio::join!(out.pump(&job.output[0], None, &never), err.pump(&job.output[1], None, &never), async {
-                expiry(deadline).await;
+                job.expiry(timeout).await;
                 self.cut(&job, Outcome::TimedOut, None);
             });
             std::future::pending().await
@@ -225,12 +237,5 @@ impl Supervisor {
             [Err(error), _] | [_, Err(error)] => drop(self.fail(error)),
         }
         self.jobs.send_modify(|jobs| drop(jobs.remove(&job.call)));
-    }
-}
-
-pub async fn expiry(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => tokio::time::sleep_until(deadline).await,
-        None => std::future::pending().await,
     }
 }

@@ -27,7 +27,7 @@ impl Supervisor {
         }
         let standing = Standing { unsaved: !is_saved, ..self.standing() };
         self.container.destroy().context("cannot remove the session's cgroups")?;
-        sandbox::remove_copied(&self.session.folders().home, &self.header.policy.filesystem.home)
+        sandbox::remove_copied(&self.session.folders().home, &self.policy().filesystem.home)
             .context("cannot remove the files copied from the home folder")?;
         self.record(&Record::Stop(Stop { reason, standing: standing.clone() }))?;
         if durably {

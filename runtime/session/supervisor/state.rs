@@ -8,20 +8,24 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{Mutex, Notify, oneshot, watch};
 
+use super::approvals::Approvals;
+use super::ceilings::CeilingWatch;
 use super::channel::Channel;
 use super::disk::Disk;
 use super::job::{Denials, Job};
+use super::network::Connections;
+use super::notify::Notifier;
 use super::open::OpenCalls;
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::{Order, Survey, Wanted};
-use crate::policy::{Denial, Ledger};
+use crate::policy::{Denial, Ledger, Policy};
 use crate::sandbox::Container;
 use crate::session::Session;
 use crate::session::protocol::Live;
 use crate::session::stored::stopped;
 use crate::store::{Pin, Store};
 use crate::text::Text;
-use crate::trace::{CallId, Header, Meters, Outcome, Record, Standing, Writer};
+use crate::trace::{CallId, Header, Meters, Outcome, Peer, Record, Standing, Writer};
 use crate::workspace::Workspace;
 
 /// A guest that takes longer than this to answer or to kill has failed.
@@ -30,6 +34,14 @@ pub const GUEST_PATIENCE: Duration = Duration::from_secs(30);
 pub struct Supervisor {
     pub session: Session,
     pub header: Header,
+    /// The header's, under the ceilings as they are now.
+    pub policy: RefCell<Rc<Policy>>,
+    pub ceilings: CeilingWatch,
+    pub approvals: Approvals,
+    pub connections: Connections,
+    pub notifier: Notifier,
+    /// The paths that are read-only mounts.
+    pub protected: Vec<Text>,
     pub store: Arc<Store>,
     pub trace: RefCell<Writer>,
     pub container: Container,
@@ -41,8 +53,7 @@ pub struct Supervisor {
     pub jobs: watch::Sender<BTreeMap<CallId, Rc<Job>>>,
     pub open: watch::Sender<OpenCalls>,
     pub between_calls: BetweenCalls,
-    pub surveyors: Askers<Survey>,
-    pub pausers: Askers<bool>,
+    pub askers: AllAskers,
     /// The uid that commands see.
     pub inner_uid: u32,
     /// Files that were given another name since the last checkpoint.
@@ -57,6 +68,14 @@ pub struct Supervisor {
 
 /// Who is waiting for the guest to answer, in the order that they asked.
 pub type Askers<T> = RefCell<VecDeque<oneshot::Sender<T>>>;
+
+#[derive(Default)]
+pub struct AllAskers {
+    pub survey: Askers<Survey>,
+    pub pause: Askers<bool>,
+    pub peer: Askers<Peer>,
+    pub socket: Askers<Option<std::os::fd::OwnedFd>>,
+}
 
 /// What jobs have done since their calls ended.
 #[derive(Default)]
@@ -85,9 +104,34 @@ pub struct Clocks {
 }
 
 impl Supervisor {
+    pub fn policy(&self) -> Rc<Policy> {
+        self.policy.borrow().clone()
+    }
+
+    /// Makes sure that what a call's process has done ends up in some step.
+    pub fn note_activity(&self, call: Option<CallId>) {
+        if !self.is_open(call) {
+            self.between_calls.has_processes.set(true);
+        }
+    }
+
+    pub fn note_denial(&self, call: Option<CallId>, pid: i32, denial: Denial) {
+        match call.and_then(|call| self.job(call)).filter(|_| self.is_open(call)) {
+            Some(job) => job.denials.add(pid.max(1), denial),
+            None => self.between_calls.denials.add(pid.max(1), denial),
+        }
+    }
+
+    fn is_open(&self, call: Option<CallId>) -> bool {
+        call.is_some_and(|call| self.trace.borrow().progress().open.contains_key(&call))
+    }
+
     /// Appends to the trace. If that fails, the session stops.
     pub fn record(&self, record: &Record) -> Result<()> {
         let appended = self.trace.borrow_mut().append(record);
+        if matches!(record, Record::Step(_) | Record::Charge(_) | Record::Meters(_)) {
+            self.announce_budgets();
+        }
         appended.map_err(|error| self.fail(error))
     }
 
@@ -209,7 +253,7 @@ impl Supervisor {
         if self.jobs.borrow().values().all(|job| job.is_finished()) {
             return Survey::default();
         }
-        self.ask_guest(&self.surveyors, &Order::Survey(wanted)).await
+        self.ask_guest(&self.askers.survey, &Order::Survey(wanted)).await
     }
 
     pub async fn ask_guest<T: Default>(&self, askers: &Askers<T>, order: &Order) -> T {

@@ -4,8 +4,8 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::state::{Supervisor, blocking};
 use crate::error::{Context, Result};
-use crate::guest::protocol::Wanted;
-use crate::policy::{Denial, Tool};
+use crate::guest::protocol::{Survey, Wanted};
+use crate::policy::{Denial, DenialKind, Tool};
 use crate::text::{Text, some_of};
 use crate::trace::{Ending, FileChange, Outcome, Record, Step};
 use crate::workspace::{Checkpoint, Workspace};
@@ -28,8 +28,9 @@ impl Supervisor {
     pub async fn take_background_step(&self, workspace: Locked) -> Result<Locked> {
         let _pin = self.pin()?;
         let (workspace, checkpoint) = self.checkpoint(workspace).await?;
-        let has_changed =
-            workspace.tree() != self.trace.borrow().progress().standing.tree || !checkpoint.discarded.is_empty();
+        let has_changed = workspace.tree() != self.trace.borrow().progress().standing.tree
+            || !checkpoint.discarded.is_empty()
+            || !checkpoint.reverted.is_empty();
         if self.between_calls.has_processes.take() || has_changed {
             let (denials, overlaps) = (self.between_calls.denials.take(), self.open.borrow().calls().collect());
             self.record_step(
@@ -42,9 +43,14 @@ impl Supervisor {
     }
 
     pub async fn checkpoint(&self, mut workspace: Locked) -> Result<(Locked, Checkpoint)> {
-        let mapped = self.survey(Wanted { files: true, mappings: true, ..Wanted::default() }).await.mapped;
-        self.linked.take().iter().for_each(|path| workspace.touch(path));
-        if !workspace.prepare(mapped.into_iter().filter(Text::is_plain_relative).collect()) {
+        let Survey { mapped, processes, .. } =
+            self.survey(Wanted { files: true, mappings: true, ..Wanted::default() }).await;
+        let linked = self.linked.take();
+        if linked.len() > super::reports::MOST_LINKED {
+            workspace.distrust();
+        }
+        linked.iter().for_each(|path| workspace.touch(path));
+        if !workspace.prepare(mapped.into_iter().filter(Text::is_plain_relative).collect(), !processes.is_empty()) {
             return Ok((workspace, Checkpoint::default()));
         }
         let disk = self.disk.clone();
@@ -60,13 +66,21 @@ impl Supervisor {
     /// Numbers `step`, gives it the workspace's state, and records it.
     pub fn record_step(&self, workspace: &Workspace, checkpoint: Checkpoint, mut step: Step) -> Result<Step> {
         if !checkpoint.discarded.is_empty() {
-            let limit = self.header.policy.limits.disk;
+            let limit = self.policy().limits.disk;
             let reason = format!(
                 "too large for the disk limit of {limit}, or nested too deeply, so put back as before: {}",
                 some_of(&checkpoint.discarded)
             );
             step.denials.push(Denial::limit("disk", reason));
             step.ending = Ending::imposed(Outcome::OverLimit);
+        }
+        if !checkpoint.reverted.is_empty() {
+            let denial = Denial::new(
+                DenialKind::Protect,
+                some_of(&checkpoint.reverted),
+                "the policy protects these paths, so they were put back as before",
+            );
+            step.denials.push(denial.rule("workspace.protect"));
         }
         step.step = self.trace.borrow().progress().standing.step + 1;
         step.changes = checkpoint.changes.iter().map(FileChange::from).collect();

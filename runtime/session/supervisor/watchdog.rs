@@ -34,15 +34,16 @@ fn sleep_for(bytes_left: u64) -> Duration {
 
 impl Supervisor {
     pub async fn watch_processes(self: Rc<Self>) {
-        let (limit, mut last_meters) = (self.header.policy.limits.memory.0, Instant::now());
+        let mut last_meters = Instant::now();
         let watches_memory = self.is_held_by("memory", Enforcer::Watchdog);
-        let meters_cpu = self.ledger(|ledger| ledger.left_of(&Account::Cpu).is_some())
-            && self.container.cgroups.cpu_time().is_none();
         let (mut memory, mut kills) = (0, 0);
         loop {
             if self.until_busy().await {
                 (memory, kills) = (0, self.container.cgroups.memory_kills());
             }
+            let limit = self.policy().limits.memory.0;
+            let meters_cpu = self.ledger(|ledger| ledger.left_of(&Account::Cpu).is_some())
+                && self.container.cgroups.cpu_time().is_none();
             let nap = if watches_memory { sleep_for(limit.saturating_sub(memory)) } else { LONGEST_SLEEP };
             sleep(nap.min(self.time_left().max(Duration::from_millis(1)))).await;
             if let Ok(mut workspace) = self.workspace.try_lock() {
@@ -62,13 +63,16 @@ impl Supervisor {
                     self.cut_largest(&survey);
                 }
             }
-            // The kernel does not say whose process it killed, but with one call open there is no doubt whom to tell.
+            // The kernel does not say whose process it killed, but with one call running there is no doubt whom to tell.
             let has_killed = std::mem::replace(&mut kills, self.container.cgroups.memory_kills()) < kills;
             let open: Vec<_> = self.open.borrow().calls().filter_map(|call| self.job(call)).collect();
-            if let (true, [only]) = (has_killed, &open[..]) {
+            if let (true, [only]) = (has_killed, &open[..])
+                && self.is_alone(only)
+            {
                 self.cut(only, Outcome::OverLimit, Some(self.out_of_memory()));
             }
             self.enforce_clocks();
+            self.announce_budgets();
             if last_meters.elapsed() >= METERS_EVERY && self.is_running() {
                 last_meters = Instant::now();
                 let has_clock =
@@ -102,8 +106,9 @@ impl Supervisor {
         if ending.failed() && self.is_held_by("processes", Enforcer::Rlimit) {
             self.note_crowding(&self.survey(Wanted::default()).await);
         }
-        let (now, limits) = (self.pressure(), &self.header.policy.limits);
-        let is_alone = job.tool != Tool::Agent && self.open.borrow().overlaps(job.call).is_empty();
+        let (now, limits) = (self.pressure(), self.policy().limits);
+        let is_alone =
+            job.tool != Tool::Agent && self.open.borrow().overlaps(job.call).is_empty() && self.is_alone(job);
         let peaked = self.is_held_by("memory", Enforcer::Watchdog)
             && job.state.borrow().exit.is_some_and(|(_, usage)| usage.peak_memory > limits.memory.0);
         let is_disk_over = (self.disk.poll() == 0 || self.disk.is_overrun()) && self.check_disk().await;
@@ -135,21 +140,22 @@ impl Supervisor {
     }
 
     pub fn out_of_processes(&self) -> Denial {
-        let (limit, name) = (self.header.policy.limits.processes, &self.session.name);
+        let (limit, name) = (self.policy().limits.processes, &self.session.name);
         Denial::limit("processes", format!("the session reached its limit of {limit} processes and threads"))
             .hint(format!("end some jobs (`pinfold jobs {name}`), or raise `processes` under [limits] in a policy"))
     }
 
     fn out_of_memory(&self) -> Denial {
-        Denial::limit(
-            "memory",
-            format!("the session went past its memory limit of {}", self.header.policy.limits.memory),
-        )
+        Denial::limit("memory", format!("the session went past its memory limit of {}", self.policy().limits.memory))
     }
 
     fn out_of_disk(&self) -> Denial {
-        Denial::limit("disk", format!("the session went past its disk limit of {}", self.header.policy.limits.disk))
+        Denial::limit("disk", format!("the session went past its disk limit of {}", self.policy().limits.disk))
             .hint("delete files in the workspace, $HOME or /tmp, or raise `disk` under [limits] in a policy")
+    }
+
+    fn is_alone(&self, job: &Job) -> bool {
+        self.jobs.borrow().keys().all(|&other| other == job.call || Some(other) == job.agent)
     }
 
     /// Returns whether it had to wait.
@@ -159,12 +165,12 @@ impl Supervisor {
         is_idle
     }
 
-    fn is_held_by(&self, limit: &str, enforcer: Enforcer) -> bool {
+    pub fn is_held_by(&self, limit: &str, enforcer: Enforcer) -> bool {
         self.container.enforcement.get(limit) == Some(&enforcer)
     }
 
     fn note_crowding(&self, survey: &Survey) {
-        if self.is_held_by("processes", Enforcer::Rlimit) && survey.threads >= self.header.policy.limits.processes {
+        if self.is_held_by("processes", Enforcer::Rlimit) && survey.threads >= self.policy().limits.processes {
             self.crowded.set(self.crowded.get() + 1);
         }
     }
@@ -183,7 +189,7 @@ impl Supervisor {
 
     /// The soonest that the wall or the CPU budget could run out.
     fn time_left(&self) -> Duration {
-        let cpus = self.header.policy.limits.cpus.ceil() as u64;
+        let cpus = self.policy().limits.cpus.ceil() as u64;
         let left = self.ledger(|ledger| {
             ledger
                 .left_of(&Account::Wall)

@@ -140,7 +140,10 @@ impl Journal {
             return Ok(());
         };
         let Ok(root) = fs::open_trusted_folder(places.source.as_path()) else { return Ok(()) };
-        let staging = fs::open_trusted_folder(places.staging.as_path())?;
+        let staging = match fs::open_trusted_folder(places.staging.as_path()) {
+            Err(error) if fs::is_gone(&error) => return Ok(()),
+            staging => staging?,
+        };
         moves
             .iter()
             .enumerate()
@@ -278,12 +281,21 @@ impl Move {
         Ok(())
     }
 
-    /// What the user has changed since is theirs, and stays.
+    /// What the user has changed since is theirs, and stays. A file that then has no place to go back to
+    /// is kept under another name.
     fn take_back(&self, root: BorrowedFd, staging: BorrowedFd, index: usize) -> io::Result<()> {
         let (old, new, name) = (format!("old-{index}"), format!("new-{index}"), self.path.file_name());
         let has_old = stamp(staging, old.as_bytes())?.is_some();
+        let keep_in = |folder: BorrowedFd| {
+            let kept = [name, format!(".before-apply-{}", fs::random_hex(2)?).as_bytes()].concat();
+            if has_old && !self.old.is_some_and(Stamp::is_folder) {
+                Ok(renameat(staging, &old, folder, kept)?)
+            } else {
+                Ok(())
+            }
+        };
         let parent = match fs::open_folder(root, &self.path.parent()) {
-            Err(error) if fs::is_gone(&error) => return Ok(()),
+            Err(error) if fs::is_gone(&error) => return keep_in(root),
             parent => parent?,
         };
         if let Some((mode, _)) = self.modes {
@@ -297,8 +309,8 @@ impl Move {
             renameat(&parent, name, staging, &new)?;
         }
         if has_old && stamp(&parent, name)?.is_none() {
-            renameat(staging, &old, &parent, name)?;
+            return Ok(renameat(staging, &old, &parent, name)?);
         }
-        Ok(())
+        keep_in(parent.as_fd())
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::text::Text;
 
 #[derive(Default)]
-pub struct Tracked(HashSet<Text>);
+pub struct Tracked(HashSet<Text>, blake3::Hasher);
 
 impl Tracked {
     /// `file` reads a file of the git folder by name. An index that can't be read tracks nothing.
@@ -27,6 +27,11 @@ impl Tracked {
 
     pub fn contains(&self, path: &[u8]) -> bool {
         self.0.contains(path)
+    }
+
+    /// The same for indexes that differ only in their files' times.
+    pub fn staged(&self) -> blake3::Hash {
+        self.1.finalize()
     }
 
     /// Returns what follows the entries.
@@ -53,6 +58,8 @@ impl Tracked {
             let name = std::ffi::CStr::from_bytes_until_nul(rest.get(at..)?).ok()?.to_bytes();
             path.truncate(kept);
             path.extend_from_slice(name);
+            const MODE: std::ops::Range<usize> = 24..28;
+            self.1.update(&rest[MODE]).update(&rest[STAT_LENGTH..flags_at + 2]).update(&path);
             self.0.insert(Text(path.clone()));
             let length = at + name.len() + 1;
             rest = rest.get(if shares_prefixes { length } else { length.next_multiple_of(8) }..)?;

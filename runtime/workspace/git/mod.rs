@@ -3,6 +3,7 @@
 
 pub mod config;
 mod index;
+pub mod refs;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};

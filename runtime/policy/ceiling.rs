@@ -1,0 +1,186 @@
+//! Ceilings: what an operator lets any session do. One restricts only what it mentions.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Amounts, Limits, Policy, Size, Span, glob_matches};
+use crate::error::{Context, Result};
+use crate::text::Text;
+
+/// Over every session on the machine.
+const SYSTEM: &str = "/etc/pinfold/policy.toml";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Ceiling {
+    pub path: Text,
+    pub hash: String,
+    /// What it says, on top of a policy with no bounds.
+    pub policy: Policy,
+    /// Its keys, such as `network.allow`.
+    pub(super) keys: BTreeSet<String>,
+    /// How many sessions may run under it at once.
+    pub sessions: Option<u64>,
+}
+
+impl Ceiling {
+    /// The file that `$PINFOLD_CEILING` names.
+    pub fn named_by_environment() -> Result<Option<Text>> {
+        let named = std::env::var_os("PINFOLD_CEILING").filter(|path| !path.is_empty());
+        named.map(|path| std::path::absolute(path).map(Text::from)).transpose().context("cannot use $PINFOLD_CEILING")
+    }
+
+    /// The machine's ceiling and `further` ones, which must exist.
+    pub fn load_all(further: &[Text]) -> Result<Vec<Self>> {
+        Self::present(further).map(|path| Ok(Self::load(&path)?.0)).collect()
+    }
+
+    pub fn present(further: &[Text]) -> impl Iterator<Item = PathBuf> {
+        // One that can't be looked at is not one that is absent.
+        let is_absent =
+            |path: &Path| path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound);
+        Self::paths(further).filter(move |path| path != Path::new(SYSTEM) || !is_absent(path))
+    }
+
+    /// Tells one text of a ceiling from another.
+    pub fn hash(text: &[u8]) -> String {
+        blake3::hash(text).to_string()
+    }
+
+    /// Where ceilings may be.
+    pub fn paths(further: &[Text]) -> impl Iterator<Item = PathBuf> {
+        [PathBuf::from(SYSTEM)]
+            .into_iter()
+            .chain(further.iter().map(|path| path.as_path().into()).filter(|path: &PathBuf| path != Path::new(SYSTEM)))
+    }
+
+    pub fn identity(&self) -> (Text, String) {
+        (self.path.clone(), self.hash.clone())
+    }
+
+    pub fn budget(ceilings: &[Self]) -> Amounts {
+        ceilings.iter().fold(Amounts::default(), |cap, ceiling| cap.capped(&ceiling.policy.budget))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.policy.name
+    }
+
+    pub fn mentions(&self, key: &str) -> bool {
+        self.keys.contains(key)
+    }
+
+    /// Takes from `policy` what this does not allow. Commands and hosts are left, to be checked against both.
+    fn restrict(&self, policy: &mut Policy) {
+        let (bound, limits) = (&self.policy, &mut policy.limits);
+        *limits = Limits {
+            memory: limits.memory.min(bound.limits.memory),
+            cpus: limits.cpus.min(bound.limits.cpus),
+            processes: limits.processes.min(bound.limits.processes),
+            disk: limits.disk.min(bound.limits.disk),
+            timeout: limits.timeout.min(bound.limits.timeout),
+            output: limits.output.min(bound.limits.output),
+            strict: limits.strict || bound.limits.strict,
+        };
+        policy.commands.debug &= bound.commands.debug;
+        policy.approvals.timeout = policy.approvals.timeout.min(bound.approvals.timeout);
+
+        let workspace = &mut policy.workspace;
+        add_missing(&mut workspace.forbid, &bound.workspace.hide);
+        add_missing(&mut workspace.exclude, &bound.workspace.exclude);
+        add_missing(&mut workspace.protect, &bound.workspace.protect);
+        add_missing(&mut policy.agent.calls, &bound.agent.calls);
+        workspace.readonly |= bound.workspace.readonly;
+        policy.network.unpublished |= bound.network.unpublished;
+        policy.env.set.extend(bound.env.set.clone());
+
+        workspace.show.retain(|pattern| !self.mentions("workspace.show") || bound.workspace.show.contains(pattern));
+        // A link could lead from an allowed folder to anywhere.
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
+        let is_within = |from: &Path, path: &Text, allowed: &[Text]| {
+            allowed
+                .iter()
+                .any(|folder| real(&from.join(path.as_path())).starts_with(real(&from.join(folder.as_path()))))
+        };
+        let home = std::env::home_dir().unwrap_or_default();
+        policy
+            .filesystem
+            .read
+            .retain(|path| !self.mentions("filesystem.read") || is_within("/".as_ref(), path, &bound.filesystem.read));
+        policy
+            .filesystem
+            .home
+            .retain(|path| !self.mentions("filesystem.home") || is_within(&home, path, &bound.filesystem.home));
+        policy.network.forward.retain(|forward| {
+            let is_listed = bound.network.forward.iter().any(|other| other.to == forward.to);
+            is_listed || !(self.mentions("network.forward") || self.mentions("network.allow")) || {
+                !self.mentions("network.forward")
+                    && forward.to.address().is_some_and(|address| {
+                        bound.host_rules().any(|rule| {
+                            rule.allows(&forward.to)
+                                && (super::is_public(address) || rule.names(address, forward.to.port))
+                        })
+                    })
+            }
+        });
+        policy.secrets.retain(|name, secret| {
+            let is_within = |most: &super::Secret| {
+                (&most.env, &most.file) == (&secret.env, &secret.file)
+                    && secret.hosts.iter().all(|host| most.hosts.iter().any(|other| other.covers(host)))
+            };
+            !self.mentions("secrets") || bound.secrets.get(name).is_some_and(is_within)
+        });
+    }
+}
+
+fn add_missing<T: Clone + PartialEq>(list: &mut Vec<T>, more: &[T]) {
+    list.extend(more.iter().filter(|item| !list.contains(item)).cloned().collect::<Vec<_>>());
+}
+
+impl Policy {
+    /// What a ceiling is written on top of.
+    pub(super) fn unbounded() -> Self {
+        let (size, span) = (Size(u64::MAX), Span::from_millis(u64::MAX));
+        let mut policy = Self {
+            limits: Limits {
+                memory: size,
+                cpus: f64::MAX,
+                processes: u64::MAX,
+                disk: size,
+                timeout: span,
+                output: size,
+                strict: false,
+            },
+            ..Self::default()
+        };
+        (policy.commands.workspace, policy.commands.debug, policy.approvals.timeout) = (true, true, span);
+        policy
+    }
+
+    /// This policy within `ceilings`, which take the place of any earlier ones. What those took away stays away.
+    pub fn under(mut self, ceilings: Vec<Ceiling>) -> Self {
+        ceilings.iter().for_each(|ceiling| ceiling.restrict(&mut self));
+        Self { ceilings, ..self }
+    }
+
+    /// The most that the ceilings let each budget be.
+    pub fn budget_cap(&self) -> Amounts {
+        Ceiling::budget(&self.ceilings)
+    }
+
+    /// Whether a variable is passed in from outside. A secret never is.
+    pub fn passes(&self, name: &str) -> bool {
+        let lists = |policy: &Self| policy.env.pass.iter().any(|glob| glob_matches(glob, name));
+        let mut secrets =
+            self.ceilings.iter().map(|ceiling| &ceiling.policy).chain([self]).flat_map(|policy| &policy.secrets);
+        lists(self)
+            && self.ceilings.iter().all(|ceiling| !ceiling.mentions("env.pass") || lists(&ceiling.policy))
+            && !secrets.any(|(own, secret)| own == name || secret.env.as_deref() == Some(name))
+    }
+
+    /// The commands that are told of an approval or of a budget that is running out.
+    pub fn hooks(&self) -> impl Iterator<Item = &String> {
+        self.notify.iter().chain(self.ceilings.iter().filter_map(|ceiling| ceiling.policy.notify.as_ref()))
+    }
+}

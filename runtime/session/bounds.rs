@@ -1,0 +1,71 @@
+//! Keeping a session within the ceilings when it starts, and when its budget is extended.
+
+use super::Session;
+use crate::error::{Context, Error, Result};
+use crate::policy::{Account, Ceiling, Policy};
+use crate::store::TreeId;
+use crate::text::Text;
+use crate::trace::{Header, Standing};
+use crate::workspace::{Filter, is_credential};
+
+/// The machine's ceiling, the caller's, and those that an earlier session was under.
+pub(super) fn ceilings(earlier: Option<&Standing>) -> Result<Vec<Ceiling>> {
+    let mut paths: Vec<Text> =
+        earlier.iter().flat_map(|standing| &standing.ceilings).map(|(path, _)| path.clone()).collect();
+    paths.extend(Ceiling::named_by_environment()?.filter(|path| !paths.contains(path)));
+    Ceiling::load_all(&paths)
+}
+
+/// Hides the files in the source that hold the policy's secrets.
+pub(super) fn hide_secret_files(policy: &mut Policy, source: &std::path::Path) {
+    let literal = |path: &std::path::Path| {
+        path.to_string_lossy()
+            .chars()
+            .flat_map(|letter| "\\*?[]{} ".contains(letter).then_some('\\').into_iter().chain([letter]))
+            .collect::<String>()
+    };
+    let inside: Vec<_> = policy
+        .secret_files()
+        .filter_map(|file| Some(format!("/{}", literal(file.strip_prefix(source).ok()?))))
+        .collect();
+    policy.workspace.forbid.extend(inside);
+}
+
+impl Session {
+    /// Refuses a workspace that has a file which `policy` keeps out, and the one that it was made under did not.
+    pub(super) fn check_kept_out(&self, header: &Header, tree: TreeId, policy: &Policy) -> Result<()> {
+        let (old, new) = (&header.policy.workspace, &policy.workspace);
+        if old.kept_out() == new.kept_out() {
+            return Ok(());
+        }
+        let (store, source) = (self.home.store(), header.source.as_path());
+        let found = Filter::new(old, source).and_then(|old| {
+            let was_shown = |path: &Text| old.shows(path, false) && is_credential(&path.parent(), path.file_name());
+            let new = Filter::new(new, source)?;
+            // A rollback could bring back what the session has deleted since its start.
+            let first = |tree| new.first_kept_out(&store, &store.root_of(tree)?, &was_shown);
+            Ok(first(tree)?.or(first(header.tree)?))
+        });
+        found.context("cannot read the workspace")?.map_or(Ok(()), |path| {
+            Err(Error::new(format!(
+                "the workspace of {} has {path}, which the policy or a ceiling now keeps out",
+                self.name
+            ))
+            .hint(format!("bring its work home with `pinfold apply {}`, and start from the source", self.name)))
+        })
+    }
+}
+
+pub(super) fn check_extension(standing: &Standing, account: &Account, amount: u64) -> Result<()> {
+    let wanted = standing.ledger.budget.of(account).saturating_add(amount);
+    for ceiling in ceilings(Some(standing))? {
+        if let Some(&most) = ceiling.policy.budget.0.get(account).filter(|&&most| wanted > most) {
+            let (wanted, most) = (account.show_amount(wanted), account.show_amount(most));
+            return Err(Error::declined(format!(
+                "that would make {account} {wanted}, and the ceiling {} allows {most}",
+                ceiling.name()
+            )));
+        }
+    }
+    Ok(())
+}

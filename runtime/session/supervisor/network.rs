@@ -1,0 +1,63 @@
+//! The supervisor's side of egress: who is connecting, and the record of it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::state::Supervisor;
+use crate::egress::Inside;
+use crate::error::Result;
+use crate::guest::protocol::Order;
+use crate::policy::Policy;
+use crate::trace::{CallId, Connection, Peer, Record};
+
+/// A program that has ended has closed its sockets, and this is how long the proxy may take to notice.
+const CLOSING: Duration = Duration::from_millis(200);
+
+/// The call of each open connection, by its id.
+pub type Connections = tokio::sync::watch::Sender<BTreeMap<u64, Option<CallId>>>;
+
+impl Inside for Supervisor {
+    fn policy(&self) -> Rc<Policy> {
+        self.policy.borrow().clone()
+    }
+
+    async fn peer(&self, port: u16) -> Peer {
+        self.ask_guest(&self.askers.peer, &Order::Owner(port)).await
+    }
+
+    async fn socket(&self, is_v6: bool) -> io::Result<OwnedFd> {
+        self.ask_guest(&self.askers.socket, &Order::Socket { is_v6 })
+            .await
+            .ok_or_else(|| io::Error::other("the guest could not make a socket"))
+    }
+
+    fn opening(&self, connection: &Connection) -> Result<()> {
+        match &connection.denial {
+            Some(denial) => self.note_denial(connection.peer.call, connection.peer.pid.unwrap_or(1), denial.clone()),
+            None => self.connections.send_modify(|open| _ = open.insert(connection.id, connection.peer.call)),
+        }
+        self.note_activity(connection.peer.call);
+        self.record(&Record::Connect(connection.clone()))
+    }
+
+    fn closed(&self, connection: &Connection) {
+        self.note_activity(connection.peer.call);
+        let _ = self.record(&Record::Disconnect(connection.clone()));
+        self.connections.send_modify(|open| _ = open.remove(&connection.id));
+    }
+}
+
+impl Supervisor {
+    /// Lets a call's connections be recorded as closed before its step is.
+    pub async fn until_disconnected(&self, call: CallId) {
+        let mut connections = self.connections.subscribe();
+        let _ = tokio::time::timeout(
+            CLOSING,
+            connections.wait_for(|open| !open.values().any(|&other| other == Some(call))),
+        )
+        .await;
+    }
+}
