@@ -1,12 +1,12 @@
 //! `pinfold apply`.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::PathBuf;
 
 use super::output::{Out, note};
-use super::{Context, start};
-use crate::error::{Error, Result};
+use super::{Context, start, within};
+use crate::error::Result;
 use crate::session::{Applied, ApplyOptions};
-use crate::text::{Text, count, some_of};
+use crate::text::{count, some_of};
 use crate::trace::Header;
 
 #[derive(clap::Args)]
@@ -45,15 +45,6 @@ pub fn apply(context: &Context, args: Args) -> Result<()> {
         report(context, &header, &applied)
     }
     Ok(())
-}
-
-fn within(source: &Path, path: &Path) -> Result<Text> {
-    let relative: PathBuf =
-        path.strip_prefix(source).unwrap_or(path).components().filter(|part| *part != Component::CurDir).collect();
-    match relative.components().all(|part| matches!(part, Component::Normal(_))) {
-        true => Ok(relative.into()),
-        false => Err(Error::new(format!("--include {}: it must be a path inside the source", Text::from(path)))),
-    }
 }
 
 fn report(context: &Context, header: &Header, applied: &Applied) {

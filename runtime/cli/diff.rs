@@ -30,6 +30,9 @@ pub struct Args {
     /// Include ignored files
     #[arg(long)]
     ignored: bool,
+    /// Only these files or folders, relative to the source's root
+    #[arg(last = true, value_name = "PATH")]
+    paths: Vec<std::path::PathBuf>,
 }
 
 #[derive(Serialize)]
@@ -47,7 +50,12 @@ pub fn diff(context: &Context, args: Args) -> Result<()> {
     let from = session.tree_at(args.step.map_or(args.from, |step| step.saturating_sub(1)))?;
     let header = session.header()?;
     let contents = session.contents(&header)?;
-    let Delivery { mut changes, mut ignored, withheld } = session.delivery(&header, from, to)?;
+    let Delivery { mut changes, mut ignored, mut withheld } = session.delivery(&header, from, to)?;
+    let paths =
+        args.paths.iter().map(|path| super::within(header.source.as_path(), path)).collect::<Result<Vec<_>>>()?;
+    for list in [&mut changes, &mut ignored, &mut withheld].into_iter().filter(|_| !paths.is_empty()) {
+        list.retain(|change| paths.iter().any(|path| change.path.as_path().starts_with(path.as_path())));
+    }
     if args.ignored {
         changes.append(&mut ignored);
         changes.sort_by(|a, b| a.path.components().cmp(b.path.components()));
@@ -78,7 +86,7 @@ pub fn diff(context: &Context, args: Args) -> Result<()> {
     if !withheld.is_empty() {
         let paths: Vec<_> = withheld.iter().map(|change| &change.path).collect();
         note(format_args!(
-            "left out {} to hidden or excluded files: {}",
+            "left out {} to hidden, excluded or protected files: {}",
             count(paths.len(), "change"),
             some_of(&paths)
         ));

@@ -26,12 +26,14 @@ mod start;
 mod status;
 mod stop;
 
+use std::path::{Component, Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::session::{self, Home};
+use crate::text::Text;
 
 /// The exit status when the answer is no.
 const DECLINED: u8 = 1;
@@ -127,9 +129,8 @@ pub fn main() -> ExitCode {
             let _ = error.print();
             if error.use_stderr() && std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json") {
                 let message = error.to_string().lines().take_while(|line| !line.is_empty()).collect::<String>();
-                output::Out::new().json(
-                    &serde_json::json!({ "error": crate::error::Error::new(message.trim_start_matches("error: ")) }),
-                );
+                output::Out::new()
+                    .json(&serde_json::json!({ "error": Error::new(message.trim_start_matches("error: ")) }));
             }
             return if error.use_stderr() { FAILED.into() } else { ExitCode::SUCCESS };
         }
@@ -178,6 +179,16 @@ fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
         Command::Extend(args) => budget::post(&context, args, true),
     }
     .map(|()| 0)
+}
+
+/// A path as the source's root sees it.
+fn within(source: &Path, path: &Path) -> Result<Text> {
+    let relative: PathBuf =
+        path.strip_prefix(source).unwrap_or(path).components().filter(|part| *part != Component::CurDir).collect();
+    match relative.components().all(|part| matches!(part, Component::Normal(_))) {
+        true => Ok(relative.into()),
+        false => Err(Error::new(format!("{} is not a path inside the source", Text::from(path)))),
+    }
 }
 
 /// Reads `KEY=VALUE`.

@@ -81,6 +81,12 @@ impl AgentCalls {
         }
     }
 
+    pub fn warn(call: CallId) {
+        census::members()
+            .filter(|member| member.call == call)
+            .for_each(|member| drop(process::signal(member.pid, libc::SIGTERM)));
+    }
+
     /// Kills every process of a call, going round until none is new.
     pub fn kill(call: CallId) {
         const MOST_ROUNDS: usize = 1000;

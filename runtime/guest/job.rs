@@ -13,15 +13,13 @@ use rustix::pty::OpenptFlags;
 
 use super::census;
 use super::child::Child;
-use super::protocol::{Agent, Setup, Spawn, Terminal};
+use super::protocol::{Agent, GRACE, Setup, Spawn, Terminal};
 use crate::sys::bpf;
 use crate::sys::process::{self, CloneFlags};
 use crate::sys::seccomp::Listener;
 use crate::trace::CallId;
 use crate::wire::Inbox;
 
-/// Between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_millis(500);
 /// Between rounds of SIGKILL, while processes are still being born.
 const KILL_AGAIN: Duration = Duration::from_millis(2);
 

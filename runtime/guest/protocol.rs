@@ -7,6 +7,8 @@ use crate::policy::{CommandRules, Denial};
 use crate::text::Text;
 use crate::trace::{CallId, Ending, Peer, Process, Usage};
 
+/// Between SIGTERM and SIGKILL.
+pub const GRACE: std::time::Duration = std::time::Duration::from_millis(500);
 /// The most of a script that is recorded.
 pub const LARGEST_SCRIPT: u64 = 4 << 20;
 /// Fits a script and the longest command line that the kernel takes, however it is encoded.
@@ -38,7 +40,8 @@ pub enum Order {
         call: CallId,
         signal: i32,
     },
-    /// Kills every process of a call. `gently` gives them a moment after SIGTERM.
+    /// Kills every process of a call. `gently` gives them [`GRACE`] after SIGTERM, which for an
+    /// agent's call is the supervisor's to time.
     End {
         call: CallId,
         gently: bool,

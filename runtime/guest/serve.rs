@@ -131,6 +131,7 @@ impl Guest<'_> {
                     job.end(gently);
                     self.agent_calls.release_job(&mut self.gate.tracer, call);
                 }
+                None if gently => AgentCalls::warn(call),
                 None => AgentCalls::kill(call),
             },
             Order::Answer { question, ruling } => self.answer(question, ruling),

@@ -142,3 +142,16 @@ fn an_interactive_shell_gets_a_step_for_each_command() {
         assert_eq!(typed, ["exited: A a", "exited: A b", "denied: ", "signaled: "]);
     });
 }
+
+#[test]
+fn an_agents_command_can_tidy_up_at_its_timeout_and_hears_why_it_is_refused() {
+    as_each_user(|lab| {
+        let session = lab.start("limits.timeout = '2s'");
+        let agent =
+            "import os; os.system('trap \"echo >tidied\" TERM; while :; do sleep 9; done'); os.system('git push')";
+        let ran = session.ask("exec", &["--agent", "--json", "--", "python3", "-c", agent]).json();
+        assert!(ran["stderr"].as_str().unwrap().contains(&format!("pinfold apply {} --branch", session.name)), "{ran}");
+        assert_eq!(session.log()[0]["outcome"], "timed_out");
+        assert_eq!(session.changed(), "A tidied");
+    });
+}

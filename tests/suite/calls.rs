@@ -208,3 +208,13 @@ fn a_write_that_is_cut_off_leaves_the_file_as_it_was() {
         assert_eq!(session.ask("read", &["f"]).ok(), "whole");
     });
 }
+
+#[test]
+fn a_tilde_in_a_file_call_is_the_sessions_home_and_a_diff_takes_paths() {
+    as_each_user(|lab| {
+        let session = lab.start("");
+        session.sh("mkdir a; echo home | tee ~/note a/one >two").ok();
+        assert_eq!(session.ask("read", &["~/note"]).ok(), "home");
+        assert_eq!(session.ask("diff", &["--name-status", "--", "./a/"]).ok(), "A\ta/one");
+    });
+}

@@ -8,7 +8,7 @@ use super::job::Job;
 use super::run::Ran;
 use super::state::Supervisor;
 use crate::error::Result;
-use crate::guest::protocol::{Order, Ruling};
+use crate::guest::protocol::{GRACE, Order, Ruling};
 use crate::policy::{Account, Denial, DenialKind, Tool};
 use crate::text::Text;
 use crate::trace::{Call, CallId, Caller, Outcome};
@@ -44,11 +44,13 @@ impl Supervisor {
         let before = self.pressure();
         let_start();
         tokio::select! {
-            () = job.until(|state| state.finished) => {}
-            () = job.expiry(call.timeout) => {
-                self.cut(&job, Outcome::TimedOut, call.timeout.map(|timeout| self.timed_out(timeout)));
-                self.until_finished(&job).await;
-            }
+            () = job.until(|state| state.finished || state.cut.is_some()) => {}
+            () = job.expiry(call.timeout) => self.cut(&job, Outcome::TimedOut, call.timeout.map(|timeout| self.timed_out(timeout))),
+        }
+        if job.state.borrow().cut.is_some() {
+            let _ = tokio::time::timeout(GRACE, job.until(|state| state.finished)).await;
+            self.order(&Order::End { call: call.call, gently: false });
+            self.until_finished(&job).await;
         }
         let ending = self.judge_limits(&job, before).await;
         self.jobs.send_modify(|jobs| drop(jobs.remove(&call.call)));

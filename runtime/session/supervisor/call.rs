@@ -9,6 +9,7 @@ use super::channel::Channel;
 use super::run::Ran;
 use super::state::Supervisor;
 use crate::error::{Context, Result};
+use crate::guest::protocol::Action;
 use crate::policy::{Account, Denial, DenialKind, Tool};
 use crate::session::protocol::{Answer, CallRequest, Dropped, Output, Reply};
 use crate::store::Id;
@@ -18,11 +19,16 @@ use crate::workspace::Patterns;
 impl Supervisor {
     pub async fn perform(
         self: &Rc<Self>,
-        request: CallRequest,
+        mut request: CallRequest,
         caller: Caller,
         client: &Rc<Channel>,
     ) -> Result<Answer> {
         request.check()?;
+        if let Action::Read(path) | Action::Write(path) | Action::Edit { path, .. } = &mut request.action
+            && let Some(rest) = path.strip_prefix(b"~/")
+        {
+            *path = self.header.image.home.join(rest);
+        }
         let (call, spent) = self.admit(self.draft(&request, caller)).await?;
         let began = Instant::now();
         let ran = match (spent, self.escape(&request, &call).or_else(|| self.trespass(&call))) {
