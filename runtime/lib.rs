@@ -2,6 +2,7 @@
 //! that it enforces, and records every action. Start at [`session::Home`].
 
 pub mod cli;
+pub mod contract;
 mod egress;
 pub mod error;
 mod guest;
@@ -10,6 +11,7 @@ mod sandbox;
 pub mod session;
 pub mod store;
 mod sys;
+pub mod task;
 pub mod text;
 pub mod trace;
 mod wire;

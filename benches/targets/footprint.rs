@@ -56,3 +56,25 @@ pub fn log(bench: &Bench) {
         format!("log --json, {records} records")
     );
 }
+
+/// How far a session that fills memory or disk as fast as it can gets past a limit of 256 MiB.
+pub fn overshoot(bench: &Bench) {
+    let source = bench.files("source", 20);
+    let fills =
+        [("memory", "held.append(b'x' * (1 << 20))"), ("disk", "open(f'/tmp/{n}', 'wb').write(bytes(1 << 20))")];
+    for (limit, fill) in fills {
+        std::fs::write(bench.path("policy.toml"), format!("limits.{limit} = '256MiB'")).unwrap();
+        let script = format!("held = []\nfor n in range(1, 1025):\n {fill}\n print(n, flush=True)");
+        let reach = |_| {
+            let run = [PINFOLD, "run", "--policy", "../policy.toml", "--", "python3", "-c", &script];
+            let filled =
+                bench.command(&source, &run).output().unwrap().stdout.iter().filter(|&&byte| byte == b'\n').count();
+            let status: serde_json::Value =
+                serde_json::from_str(&bench.output(&source, &[PINFOLD, "status", "--json", "last"])).unwrap();
+            bench.output(&source, &[PINFOLD, "rm", "last"]);
+            (filled, status["enforcement"][limit].to_string())
+        };
+        let (most, holder) = (0..5).map(reach).max().unwrap();
+        println!("a {limit} limit of 256 MiB, held by {holder}: at most {most} MiB filled in 5 runs");
+    }
+}

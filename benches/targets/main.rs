@@ -13,7 +13,7 @@ use bench::Bench;
 /// Its name, and whether it runs when none is named.
 type Group = (&'static str, bool, fn(&Bench));
 
-const GROUPS: [Group; 10] = [
+const GROUPS: [Group; 12] = [
     ("run", true, calls::run),
     ("exec", true, calls::exec),
     ("edit", true, history::edit_and_rollback),
@@ -21,6 +21,8 @@ const GROUPS: [Group; 10] = [
     ("loop", true, workloads::exec_loop),
     ("output", true, workloads::output),
     ("download", true, workloads::download),
+    ("batch", true, workloads::batch),
+    ("overshoot", true, footprint::overshoot),
     ("build", false, workloads::build),
     ("idle", true, footprint::idle),
     ("log", true, footprint::log),

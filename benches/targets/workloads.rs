@@ -2,6 +2,8 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
 
 use crate::bench::{Bench, PINFOLD, Target, medians, row};
 
@@ -64,4 +66,28 @@ pub fn download(bench: &Bench) {
         row(what, inside, "curl, direct", outside, Target::AtMost(2.0));
     }
     println!("the supervisor's peak memory: {before} before, {} after", peak());
+}
+
+/// Each task has an agent that makes one edit, and one check.
+pub fn batch(bench: &Bench) {
+    let source = bench.files("source", 20);
+    for tasks in [100, 1000] {
+        let defaults =
+            "[defaults]\ndir = 'source'\nrun = 'echo >new'\ncheck = [{ name = 'made', run = 'test -e new' }]\n";
+        let list: String = (0..tasks).map(|number| format!("[[task]]\nid = 'of{tasks}-{number}'\n")).collect();
+        std::fs::write(bench.path("tasks.toml"), format!("{defaults}{list}")).unwrap();
+        let mut batch = bench.command(&source, &[PINFOLD, "batch", "-j", "4", "../tasks.toml"]);
+        let (began, mut peak) = (Instant::now(), String::new());
+        let mut batch = batch.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        while batch.try_wait().unwrap().is_none() {
+            let status = std::fs::read_to_string(format!("/proc/{}/status", batch.id())).unwrap_or_default();
+            peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).map_or(peak, |now| now.trim().into());
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        assert!(batch.wait().unwrap().success());
+        println!(
+            "a batch of {tasks} tasks: {:.1} a second (target 50), peak memory {peak}",
+            f64::from(tasks) / began.elapsed().as_secs_f64()
+        );
+    }
 }

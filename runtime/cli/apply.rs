@@ -24,7 +24,7 @@ pub struct Args {
     /// Say what would change, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// With --branch, replace a branch that has other commits. It never overrides a conflict
+    /// Apply a task that is not verified, or with --branch, replace a branch that has other commits. It never overrides a conflict
     #[arg(long)]
     force: bool,
 }
@@ -36,7 +36,7 @@ pub fn apply(context: &Context, args: Args) -> Result<()> {
     let options =
         ApplyOptions { include, dry_run: args.dry_run, again: args.again, force: args.force, via: "cli".into() };
     let applied = match &args.branch {
-        Some(branch) => session.apply_to_branch(branch, &options, &start::own_options())?,
+        Some(branch) => session.apply_to_branch(branch, &options, &start::spawning_options())?,
         None => session.apply(&options, &start::own_options())?,
     };
     if context.json {
@@ -52,6 +52,9 @@ fn report(context: &Context, header: &Header, applied: &Applied) {
     applied.changes.iter().for_each(|change| out.line(format_args!("{}\t{}", change.kind.letter(), change.path)));
     drop(out);
     applied.hazards.iter().for_each(|hazard| note(format_args!("look at {}: {}", hazard.path, hazard.reason)));
+    applied.squashed.iter().for_each(|path| {
+        note(format_args!("made one commit of the work, since the session's own commits change the protected {path}"))
+    });
     if applied.ignored > 0 {
         note(format_args!("left out {} to ignored files; --include PATH brings one", count(applied.ignored, "change")));
     }

@@ -3,6 +3,7 @@
 use super::Context;
 use super::output::{Out, one_line};
 use crate::error::Result;
+use crate::task;
 use crate::text::quote;
 use crate::trace::Asked;
 
@@ -25,10 +26,11 @@ pub struct AnswerArgs {
 }
 
 pub fn approvals(context: &Context, args: ListArgs) -> Result<()> {
-    let waiting = args.session.map_or_else(
-        || Ok(context.home.approvals()),
-        |name| context.home.session(&name).map(|session| session.approvals()),
-    )?;
+    let sessions = args
+        .session
+        .map_or_else(|| Ok(context.home.sessions()), |name| context.home.session(&name).map(|session| vec![session]))?;
+    let waiting: Vec<_> =
+        sessions.iter().flat_map(|session| [session.approvals(), task::waiting(session)].concat()).collect();
     let mut out = Out::new();
     if context.json {
         out.json(&waiting)
@@ -39,7 +41,12 @@ pub fn approvals(context: &Context, args: ListArgs) -> Result<()> {
 }
 
 pub fn answer(context: &Context, args: AnswerArgs, approved: bool) -> Result<()> {
-    context.home.answer(&args.id, approved, args.session, args.reason, "cli")?;
+    match args.id.rsplit_once(':') {
+        Some((session, what @ ("plan" | "harness"))) => {
+            task::answer(&context.home.session(session)?, what, approved, args.reason, "cli")
+        }
+        _ => context.home.answer(&args.id, approved, args.session, args.reason, "cli"),
+    }?;
     if context.json {
         Out::new().json(&serde_json::json!({ "id": args.id, "approved": approved, "for_session": args.session }));
     }
@@ -48,6 +55,14 @@ pub fn answer(context: &Context, args: AnswerArgs, approved: bool) -> Result<()>
 
 /// With every argument, however long: a person must see all that they approve.
 pub fn describe(asked: &Asked) -> String {
+    if asked.argv.is_empty() {
+        return format!(
+            "{} asks for approval of {}:\n  {}",
+            asked.id,
+            asked.subject,
+            asked.reason.replace('\n', "\n  ")
+        );
+    }
     let command = asked.argv.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" ");
     let fields = [
         ("program", Some(asked.exe.to_string())),

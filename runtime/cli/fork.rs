@@ -3,6 +3,7 @@
 use super::{Context, start};
 use crate::error::Result;
 use crate::session::StartOptions;
+use crate::task;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,13 +17,21 @@ pub struct Args {
     /// A label to add to those of the session
     #[arg(long, value_name = "KEY=VALUE", value_parser = super::pair)]
     label: Vec<(String, String)>,
+    /// Give the fork this task, with nothing approved or verified yet
+    #[arg(long, value_name = "FILE")]
+    task: Option<std::path::PathBuf>,
     #[command(flatten)]
     view: start::ViewArg,
 }
 
 pub fn fork(context: &Context, args: Args) -> Result<()> {
     let (name, labels) = (args.name.map(|name| name.parse()).transpose()?, args.label.into_iter().collect());
-    let started =
-        context.home.session(&args.session)?.fork(args.at, &StartOptions { name, labels, ..args.view.options() })?;
+    let task = args.task.as_deref().map(task::load_one).transpose()?;
+    let mut started = context
+        .home
+        .session(&args.session)?
+        .fork(args.at, &StartOptions { name, labels, task, ..args.view.options() })?;
+    start::note_ports(&started)?;
+    task::prepare(&started.session, &started.header, &mut started.client, true)?;
     start::announce(context, &started.session)
 }

@@ -2,6 +2,7 @@
 
 mod apply;
 mod approvals;
+mod batch;
 mod budget;
 mod call;
 mod diff;
@@ -10,6 +11,7 @@ mod exec;
 mod files;
 mod fork;
 mod gc;
+mod inside;
 mod jobs;
 mod log;
 mod ls;
@@ -25,6 +27,7 @@ mod show;
 mod start;
 mod status;
 mod stop;
+mod task;
 
 use std::path::{Component, Path, PathBuf};
 use std::process::ExitCode;
@@ -98,6 +101,18 @@ enum Command {
     Charge(budget::Args),
     /// Add to a session's budget
     Extend(budget::Args),
+    /// Run a task's checks on what its session would deliver, in a new container
+    Verify(task::Args<task::Verify>),
+    /// Keep a decision, a failed attempt, a blocker or a next step with a session
+    Note(task::Args<task::Note>),
+    /// Submit a task's plan for approval
+    Plan(task::Args<task::Words>),
+    /// Stop a task until it is resumed
+    Block(task::Args<task::Words>),
+    /// Print what a new context needs to go on with a task
+    Handoff(task::Args<task::Recheck>),
+    /// Run the tasks of a file, several at a time
+    Batch(batch::Args),
     /// List the commands that wait for a person's answer
     Approvals(approvals::ListArgs),
     /// Let a waiting command run
@@ -120,11 +135,19 @@ pub fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|first| first == session::SUPERVISE) {
         return session::supervise(rustix::stdio::stdin()).map_or(FAILED.into(), |()| ExitCode::SUCCESS);
     }
+    if std::env::args_os().nth(1).is_some_and(|first| first == session::ASKED) {
+        inside::answer(&std::env::args().nth(2).unwrap_or_default());
+        return ExitCode::SUCCESS;
+    }
     if let Some(level) = std::env::var("PINFOLD_LOG").ok().and_then(|level| level.parse::<tracing::Level>().ok()) {
         tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
     }
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    let parsed = match std::env::var_os(session::INSIDE) {
+        Some(_) => inside::Inside::try_parse().map(|inside| (inside.json, inside.ask())),
+        None => Cli::try_parse().map(|cli| (cli.json, dispatch(cli))),
+    };
+    let (json, result) = match parsed {
+        Ok(done) => done,
         Err(error) => {
             let _ = error.print();
             if error.use_stderr() && std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json") {
@@ -135,8 +158,7 @@ pub fn main() -> ExitCode {
             return if error.use_stderr() { FAILED.into() } else { ExitCode::SUCCESS };
         }
     };
-    let json = cli.json;
-    let status = dispatch(cli).unwrap_or_else(|error| {
+    let status = result.unwrap_or_else(|error| {
         output::error(&error, json);
         if error.kind == ErrorKind::Declined { DECLINED } else { FAILED }
     });
@@ -156,6 +178,12 @@ fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
         Command::Write(args) => return files::write(&context, args),
         Command::Edit(args) => return files::edit(&context, args),
         Command::Doctor => return doctor::doctor(&context),
+        Command::Verify(args) => return task::task(&context, args, task::Verb::Verify),
+        Command::Note(args) => return task::task(&context, args, task::Verb::Note),
+        Command::Plan(args) => return task::task(&context, args, task::Verb::Plan),
+        Command::Block(args) => return task::task(&context, args, task::Verb::Block),
+        Command::Handoff(args) => return task::task(&context, args, task::Verb::Handoff),
+        Command::Batch(args) => return batch::batch(&context, args),
         Command::Policy(args) => return policy::policy(&context, args),
         Command::Approvals(args) => approvals::approvals(&context, args),
         Command::Approve(args) => approvals::answer(&context, args, true),

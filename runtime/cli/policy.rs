@@ -87,7 +87,9 @@ pub fn policy(context: &Context, args: Args) -> Result<u8> {
 /// The policy is checked by itself, so that the result is the same on any machine's ceiling.
 fn check(context: &Context, (policy, notes): (Policy, Notes)) -> Result<u8> {
     let explainer = context.home.explainer(&Policy { filesystem: Default::default(), ..policy.clone() })?;
-    let warnings = policy::warnings(&policy, |program| explainer.find(&program.into()).is_some());
+    let warnings = policy::warnings(&policy, |program| {
+        Policy::is_built_in(&policy.name) || explainer.find(&program.into()).is_some()
+    });
     let tried = notes.examples.into_iter().map(|example| {
         let argv: Vec<_> = example.argv.iter().map(|word| Text::from(word.as_str())).collect();
         Tried {

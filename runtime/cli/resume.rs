@@ -13,7 +13,10 @@ pub struct Args {
 
 pub fn resume(context: &Context, args: Args) -> Result<()> {
     let session = context.home.session(&args.session)?;
-    session.resume(&args.view.options())?;
+    let (was_running, mut client) = session.resume_once(&args.view.options())?;
+    if !was_running {
+        crate::task::prepare(&session, &session.header()?, &mut client, false)?;
+    }
     if context.json {
         Out::new().json(&session.status()?);
     }

@@ -10,6 +10,7 @@ use super::Context;
 use super::output::{Out, note};
 use crate::error::Result;
 use crate::session::{Session, SessionName, StartOptions, Started};
+use crate::task;
 use crate::text::{count, some_of};
 use crate::trace::{Published, View};
 
@@ -28,9 +29,12 @@ pub struct Args {
     /// Begin with this session's workspace instead of the source
     #[arg(long, value_name = "SESSION")]
     from: Option<String>,
-    /// A policy file, or a built-in policy: default, minimal or readonly
-    #[arg(long, value_name = "NAME|FILE", default_value = "default")]
-    policy: String,
+    /// A policy file, or a built-in policy: default, minimal or readonly [default: the task's, or default]
+    #[arg(long, value_name = "NAME|FILE")]
+    policy: Option<String>,
+    /// A file with one task, whose id, folder and policy are the defaults
+    #[arg(long, value_name = "FILE")]
+    task: Option<PathBuf>,
     /// Allow a command on top of the policy, such as 'terraform plan'
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
@@ -79,7 +83,13 @@ fn published(text: &str) -> Result<Published, &'static str> {
 
 /// Options for a session whose supervisor is a fork of this process.
 pub fn own_options() -> StartOptions {
-    StartOptions { program: None, via: "cli".into(), ..StartOptions::new("") }
+    StartOptions { program: None, ..spawning_options() }
+}
+
+/// For a process that starts several sessions, or has threads.
+pub fn spawning_options() -> StartOptions {
+    let waiting = |pool: &str| note(format_args!("waiting for the pool {pool}"));
+    StartOptions { via: "cli".into(), waiting, ..StartOptions::new(std::env::current_exe().unwrap_or_default()) }
 }
 
 pub fn start(context: &Context, args: Args) -> Result<()> {
@@ -109,10 +119,19 @@ impl Args {
                 let _ = write!(std::io::stderr(), "\rpinfold: copying the source: {done} of {total} files");
             }
         };
+        let mut task = self.task.as_deref().map(task::load_one).transpose()?;
+        if let Some((task, dir)) = task.as_mut().zip(self.dir.as_ref()) {
+            task.dir = dir.canonicalize().unwrap_or_else(|_| dir.clone()).to_string_lossy().into_owned();
+        }
         let options = StartOptions {
-            name: self.name.map(|name| name.parse::<SessionName>()).transpose()?,
-            dir: self.dir,
-            policy: self.policy,
+            name: self
+                .name
+                .or(task.as_ref().map(|task| task.id.clone()))
+                .map(|name| name.parse::<SessionName>())
+                .transpose()?,
+            dir: self.dir.or(task.as_ref().map(|task| task.dir.clone().into())),
+            policy: self.policy.or(task.as_ref().map(|task| task.policy.clone())).unwrap_or_else(|| "default".into()),
+            task,
             allow: self.allow,
             allow_hosts: self.allow_host,
             publish: self.publish,
@@ -128,13 +147,8 @@ impl Args {
         if drawn_at.load(Relaxed) > 0 {
             let _ = write!(std::io::stderr(), "\r\x1b[K");
         }
-        let started = started?;
-        if !started.header.publish.is_empty() {
-            let published = started.session.status()?.published;
-            published.iter().for_each(|published| {
-                note(format_args!("port {} is at 127.0.0.1:{}", published.port, published.host_port))
-            });
-        }
+        let mut started = started?;
+        note_ports(&started)?;
         let (credentials, skipped) = (&started.header.left_out.credentials, &started.header.left_out.skipped);
         if !credentials.is_empty() {
             note(format_args!(
@@ -150,6 +164,16 @@ impl Args {
                 some_of(skipped)
             ));
         }
-        Ok(started)
+        task::prepare(&started.session, &started.header, &mut started.client, true).map(|()| started)
     }
+}
+
+pub fn note_ports(started: &Started) -> Result<()> {
+    if !started.header.publish.is_empty() {
+        let published = started.session.status()?.published;
+        published.iter().for_each(|published| {
+            note(format_args!("port {} is at 127.0.0.1:{}", published.port, published.host_port))
+        });
+    }
+    Ok(())
 }

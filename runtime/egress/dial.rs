@@ -87,7 +87,10 @@ impl<I: Inside> Egress<I> {
         let unresolved = connection.error.take().filter(|_| hop.is_none());
         let connecting = async {
             match (&hop, unresolved) {
-                (Some(hop), _) => through(hop, Some(target).filter(|_| route != Route::Http)).await,
+                (Some(hop), _) => {
+                    tokio::time::timeout(4 * CONNECTING, through(hop, Some(target).filter(|_| route != Route::Http)))
+                        .await?
+                }
                 (None, Some(error)) => Err(io::Error::other(error)),
                 (None, None) => connect(&addresses).await,
             }
@@ -130,6 +133,18 @@ impl<I: Inside> Egress<I> {
 }
 
 impl<I: Inside> Tab<I> {
+    /// Fails once a ceiling has taken the host away.
+    pub fn count(&self, sent: usize, received: usize) -> io::Result<()> {
+        let mut connection = self.connection.borrow_mut();
+        if !matches!(connection.route, Route::Forward | Route::Published)
+            && let Err(denial) = self.inside.policy().admit_host(&connection.target)
+        {
+            return Err(io::Error::other(connection.error.insert(denial.reason).clone()));
+        }
+        (connection.sent, connection.received) = (connection.sent + sent as u64, connection.received + received as u64);
+        Ok(())
+    }
+
     pub fn fail(&self, cause: impl std::fmt::Display) -> Failure {
         let mut connection = self.connection.borrow_mut();
         connection.error = Some(cause.to_string());
@@ -185,16 +200,14 @@ impl<I: Inside> AsyncRead for Metered<I> {
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.0).poll_read(context, buffer))?;
-        self.1.iter().for_each(|tab| tab.connection.borrow_mut().received += (buffer.filled().len() - before) as u64);
-        Poll::Ready(Ok(()))
+        Poll::Ready(self.1.iter().try_for_each(|tab| tab.count(0, buffer.filled().len() - before)))
     }
 }
 
 impl<I: Inside> AsyncWrite for Metered<I> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let written = ready!(Pin::new(&mut self.0).poll_write(context, bytes))?;
-        self.1.iter().for_each(|tab| tab.connection.borrow_mut().sent += written as u64);
-        Poll::Ready(Ok(written))
+        Poll::Ready(self.1.iter().try_for_each(|tab| tab.count(written, 0)).map(|()| written))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -212,7 +212,7 @@ impl<I: Inside> Visit<I> {
 
 fn server() -> http1::Builder {
     let mut builder = http1::Builder::new();
-    builder.preserve_header_case(true).auto_date_header(false).half_close(true);
+    builder.preserve_header_case(true).auto_date_header(false);
     builder
 }
 

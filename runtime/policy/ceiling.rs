@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Amounts, Limits, Policy, Size, Span, glob_matches};
+use super::{Amounts, Denial, Limits, Policy, Size, Span, glob_matches};
 use crate::error::{Context, Result};
 use crate::text::Text;
 
@@ -124,13 +124,13 @@ impl Ceiling {
                     })
             }
         });
-        policy.secrets.retain(|name, secret| {
+        policy.withheld.extend(policy.secrets.extract_if(.., |name, secret| {
             let is_within = |most: &super::Secret| {
                 (&most.env, &most.file) == (&secret.env, &secret.file)
                     && secret.hosts.iter().all(|host| most.hosts.iter().any(|other| other.covers(host)))
             };
-            !self.mentions("secrets") || bound.secrets.get(name).is_some_and(is_within)
-        });
+            self.mentions("secrets") && !bound.secrets.get(name).is_some_and(is_within)
+        }));
     }
 }
 
@@ -169,14 +169,22 @@ impl Policy {
         Ceiling::budget(&self.ceilings)
     }
 
+    /// Names the ceiling in the refusal for a limit, if that is what sets it.
+    pub fn blame_ceiling(&self, denial: Denial) -> Denial {
+        let value = |policy: &Self| serde_json::json!(policy.limits)[&denial.subject].take();
+        let sets_it = |ceiling: &&Ceiling| {
+            denial.rule.as_ref().is_some_and(|key| key.starts_with("limits.") && ceiling.mentions(key))
+                && value(&ceiling.policy) == value(self)
+        };
+        self.ceilings.iter().find(sets_it).map(Ceiling::name).into_iter().fold(denial, Denial::by_ceiling)
+    }
+
     /// Whether a variable is passed in from outside. A secret never is.
     pub fn passes(&self, name: &str) -> bool {
         let lists = |policy: &Self| policy.env.pass.iter().any(|glob| glob_matches(glob, name));
-        let mut secrets =
-            self.ceilings.iter().map(|ceiling| &ceiling.policy).chain([self]).flat_map(|policy| &policy.secrets);
         lists(self)
             && self.ceilings.iter().all(|ceiling| !ceiling.mentions("env.pass") || lists(&ceiling.policy))
-            && !secrets.any(|(own, secret)| own == name || secret.env.as_deref() == Some(name))
+            && !self.secret_variables().any(|secret| secret == name)
     }
 
     /// The commands that are told of an approval or of a budget that is running out.

@@ -27,6 +27,8 @@ pub struct PolicyFile {
     pub network: NetworkTable,
     /// Each is a variable that holds a placeholder. The proxy puts in the real value.
     pub secrets: BTreeMap<At<String>, SecretTable>,
+    /// Scarce things that tasks lease, one session at a time.
+    pub pools: BTreeMap<At<String>, PoolTable>,
     pub agent: AgentTable,
     pub approvals: ApprovalsTable,
     pub notify: NotifyTable,
@@ -46,6 +48,17 @@ pub struct CommandsTable {
     pub workspace: Option<bool>,
     /// Whether the session may use ptrace, which weakens rules on arguments.
     pub debug: Option<bool>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct PoolTable {
+    /// Each as the variables that its holder gets.
+    pub items: Vec<BTreeMap<String, String>>,
+    /// In place of `items`, for plain slots.
+    pub size: Option<u16>,
+    /// A shell command, run on the host with an item's variables before each loan.
+    pub reset: Option<String>,
 }
 
 /// At any moment, for the whole session.

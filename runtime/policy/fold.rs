@@ -4,7 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::document::{At, Document};
 use super::file::*;
-use super::{Account, Forward, HostRule, PROXY_PORT, Policy, Rule, Secret, Size, Span, Tool};
+use super::{Account, Forward, HostRule, PROXY_PORT, Policy, Pool, Rule, Secret, Size, Span, TASK_PORT, Tool};
 use crate::error::{Context, Result};
 
 impl Policy {
@@ -18,6 +18,7 @@ impl Policy {
         self.add_env(file.env, document)?;
         self.add_network(file.network, document)?;
         file.secrets.into_iter().try_for_each(|(name, table)| self.add_secret(&name, table, document, folder))?;
+        file.pools.into_iter().try_for_each(|(name, table)| self.add_pool(&name, table, document))?;
         self.agent.calls.extend(rules(file.agent.calls, document)?);
         self.approvals.timeout = file.approvals.timeout.unwrap_or(self.approvals.timeout);
         self.notify = file.notify.command.or(self.notify.take());
@@ -151,7 +152,7 @@ impl Policy {
     fn add_network(&mut self, table: NetworkTable, document: &Document) -> Result<()> {
         self.network.allow.extend(hosts(&table.allow, document)?);
         for (written, to) in &table.forward {
-            let port = written.parse().ok().filter(|&port| port != 0 && port != PROXY_PORT);
+            let port = written.parse().ok().filter(|&port| ![0, PROXY_PORT, TASK_PORT].contains(&port));
             let port = port.ok_or_else(|| {
                 document.error(written, format!("`{}` is not a port that can be forwarded", **written))
             })?;
@@ -162,15 +163,38 @@ impl Policy {
         Ok(())
     }
 
+    fn add_pool(&mut self, name: &At<String>, table: PoolTable, document: &Document) -> Result<()> {
+        let is_name = |name: &str| {
+            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+        };
+        let mut items = match (table.items, table.size) {
+            (items, None) if !items.is_empty() => items,
+            (items, Some(size @ 1..)) if items.is_empty() => vec![Default::default(); size.into()],
+            _ => return Err(document.error(name, "a pool needs either `items`, or a `size` of 1 or more")),
+        };
+        if !is_name(name) || items.iter().flatten().any(|(variable, value)| !is_name(variable) || value.contains('\0'))
+        {
+            return Err(
+                document.error(name, "the names of a pool and of its variables take letters, digits, `_` and `-`")
+            );
+        }
+        let variable = format!("PINFOLD_LEASE_{}", name.to_uppercase().replace('-', "_"));
+        (1..).zip(&mut items).for_each(|(number, item)| drop(item.insert(variable.clone(), format!("{number}"))));
+        self.pools.insert(name.to_string(), Pool { items, reset: table.reset });
+        Ok(())
+    }
+
     fn add_secret(&mut self, name: &At<String>, table: SecretTable, document: &Document, folder: &Path) -> Result<()> {
         let (hosts, wrong) = (hosts(&table.hosts, document)?, |why: &str| {
             Err(document.error(name, format!("the secret `{}` {why}", **name)))
         });
-        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
-            return wrong("needs a name that a variable can have");
+        let is_variable =
+            |name: &String| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        if !is_variable(name) || ["PATH", "HOME"].contains(&name.as_str()) || !table.env.iter().all(is_variable) {
+            return wrong("and its `env` need names of their own that a variable can have, without `$`");
         }
         if hosts.is_empty() || hosts.iter().any(HostRule::is_everything) {
-            return wrong("needs `hosts`, which names the hosts that may get it");
+            return wrong("needs `hosts` to name the hosts that may get it; `*` will not do");
         }
         if table.env.is_some() == table.file.is_some() {
             return wrong("needs either `env` or `file`");
@@ -201,7 +225,7 @@ fn rules(written: Vec<At<WrittenRule>>, document: &Document) -> Result<Vec<Rule>
     written.iter().map(rule).collect()
 }
 
-fn pattern(written: &str) -> Result<String, String> {
+pub fn pattern(written: &str) -> Result<String, String> {
     let pattern = written
         .strip_prefix("./")
         .map_or_else(|| expand_home(written).to_string_lossy().into_owned(), |rest| format!("/{rest}"));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Ceiling, Policy, Rule};
+use super::{Ceiling, HostRule, Policy, Rule};
 use crate::text::Text;
 
 /// For each key, and each text in a list as `key=text`: the file and line that it is written at.
@@ -31,6 +31,11 @@ pub fn listing(policy: &Policy, origins: &Origins, ceilings: &[(Ceiling, Origins
         so_far = so_far.under(vec![ceiling.clone()]);
         so_far.budget = so_far.budget.capped(&ceiling.policy.budget);
         so_far.commands.workspace &= ceiling.policy.commands.workspace;
+        let overlaps =
+            |host: &HostRule| ceiling.policy.host_rules().any(|other| other.covers(host) || host.covers(other));
+        let is_open = |host: &HostRule| !ceiling.mentions("network.allow") || overlaps(host);
+        so_far.network.allow.retain(is_open);
+        so_far.secrets.retain(|_, secret| secret.hosts.iter().any(is_open));
         let mut now = values(&so_far, origins);
         for entry in listed.iter_mut().filter(|entry| entry.removed_by.is_none()) {
             let is_same = |other: &Listed| other.key == entry.key && (other.value == entry.value || !entry.is_item);
@@ -120,7 +125,12 @@ fn values(policy: &Policy, origins: &Origins) -> Vec<Listed> {
         .map(|forward| (format!("network.forward.{}", forward.port), json!(forward.to.to_string())));
     let secrets = policy.secrets.iter().map(|(name, secret)| (format!("secrets.{name}.hosts"), json!(secret.hosts)));
     let hook = policy.notify.iter().map(|command| ("notify.command".to_owned(), json!(command)));
-    let named = budgets.chain(variables).chain(forwards).chain(secrets).chain(hook);
+    let named = budgets
+        .chain(variables)
+        .chain(forwards)
+        .chain(secrets)
+        .chain(hook)
+        .chain(policy.pools.iter().map(|(name, pool)| (format!("pools.{name}"), json!(pool))));
     listed.extend(
         singles
             .into_iter()

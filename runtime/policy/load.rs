@@ -38,6 +38,10 @@ impl Policy {
         load(reference, Path::new(""), &mut Vec::new(), None)
     }
 
+    pub fn is_built_in(reference: &str) -> bool {
+        BUILT_IN.iter().any(|(name, _)| *name == reference)
+    }
+
     pub fn load_with_notes(reference: &str) -> Result<(Self, Notes)> {
         let mut notes = Notes::default();
         Ok((load(reference, Path::new(""), &mut Vec::new(), Some(&mut notes))?, notes))
@@ -60,7 +64,10 @@ impl Policy {
 impl Ceiling {
     pub fn load(path: &Path) -> Result<(Self, Notes)> {
         let (name, mut notes, mut policy) = (Text::from(path).to_string(), Notes::default(), Policy::unbounded());
-        let text = read(path).with_context(|| format!("cannot read the ceiling {name}"))?;
+        let text = read(path).with_context(|| format!("cannot read the ceiling {name}")).map_err(|error| {
+            error
+                .hint("a session needs the file of each ceiling that it has been under; an empty one restricts nothing")
+        })?;
         let document = Document::new(&name, &text);
         let file: PolicyFile = document.parse()?;
         if let Some(parent) = &file.extends {
@@ -139,7 +146,7 @@ fn load(reference: &str, folder: &Path, chain: &mut Vec<PathBuf>, mut notes: Opt
     Ok(Policy { name, ..policy })
 }
 
-fn read(path: &Path) -> std::io::Result<String> {
+pub fn read(path: &Path) -> std::io::Result<String> {
     let mut text = String::new();
     if std::fs::File::open(path)?.take(LARGEST_FILE.0 + 1).read_to_string(&mut text)? as u64 > LARGEST_FILE.0 {
         return Err(std::io::Error::other(format!("it is larger than {LARGEST_FILE}")));

@@ -22,12 +22,15 @@ use serde::{Deserialize, Serialize};
 pub use budget::{Account, Amounts, Budget, Ledger};
 pub use ceiling::Ceiling;
 pub use commands::{CommandRules, Commands, Decision, Form, Ground, Program, Verdict, WORKSPACE_RULE};
+pub(crate) use document::{At, Document};
 pub use file::schema;
+pub(crate) use fold::pattern;
 pub use hosts::{Endpoint, HostRule, is_public};
 pub use lint::warnings;
 pub use listing::listing;
 pub use load::Notes;
-pub use network::{Forward, Network, PROXY_PORT, Secret};
+pub(crate) use load::read as read_file;
+pub use network::{Forward, Network, PROXY_PORT, Secret, TASK_PORT};
 pub use programs::{Programs, glob_matches};
 pub use rule::Rule;
 pub use units::{Size, Span};
@@ -49,10 +52,21 @@ pub struct Policy {
     pub network: Network,
     /// By the variable that holds the placeholder. Values are never part of a policy.
     pub secrets: BTreeMap<String, Secret>,
+    /// Those that a ceiling took away. They are not sent, and their values stay out of the session.
+    pub withheld: BTreeMap<String, Secret>,
     pub approvals: Approvals,
     /// A shell command, run on the host.
     pub notify: Option<String>,
+    pub pools: BTreeMap<String, Pool>,
     pub ceilings: Vec<Ceiling>,
+}
+
+/// Scarce things outside, each as the variables that a session gets while it has the lease.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Pool {
+    pub items: Vec<BTreeMap<String, String>>,
+    /// A shell command, run on the host before each loan.
+    pub reset: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]

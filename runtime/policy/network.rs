@@ -10,6 +10,8 @@ use crate::text::{Text, quote};
 
 /// Where the proxy listens, on the session's own loopback.
 pub const PROXY_PORT: u16 = 3128;
+/// Where a task's session takes requests from its agent.
+pub const TASK_PORT: u16 = 3129;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Network {
@@ -42,10 +44,15 @@ impl Policy {
 
     /// The real paths of the files that hold secrets, which a session must not see.
     pub fn secret_files(&self) -> impl Iterator<Item = std::path::PathBuf> {
-        let policies = self.ceilings.iter().map(|ceiling| &ceiling.policy).chain([self]);
-        policies
-            .flat_map(|policy| policy.secrets.values())
-            .filter_map(|secret| secret.file.as_ref()?.as_path().canonicalize().ok())
+        self.known_secrets().filter_map(|(_, secret)| secret.file.as_ref()?.as_path().canonicalize().ok())
+    }
+
+    pub fn secret_variables(&self) -> impl Iterator<Item = &String> {
+        self.known_secrets().flat_map(|(name, secret)| secret.env.iter().chain([name]))
+    }
+
+    fn known_secrets(&self) -> impl Iterator<Item = (&String, &Secret)> {
+        self.ceilings.iter().flat_map(|ceiling| &ceiling.policy.secrets).chain(&self.secrets).chain(&self.withheld)
     }
 
     /// The rule that allows a host, going by its name alone. A name that is refused is never looked up.

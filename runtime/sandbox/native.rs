@@ -98,6 +98,8 @@ pub struct Plan<'a> {
     pub protects: bool,
     /// Where the session sees [`Folders::trust`].
     pub trust_folder: Option<&'a str>,
+    /// This binary, and where the session is to see it.
+    pub own_program: Option<(PathBuf, &'a str)>,
     /// To listen on, on the session's loopback.
     pub ports: Vec<u16>,
     /// Whether there is a budget for CPU time, which is worth a cgroup.
@@ -111,8 +113,8 @@ pub struct Container {
     pub cgroups: Cgroups,
     pub enforcement: BTreeMap<String, Enforcer>,
     pub view: View,
-    /// Kept until the supervisor exits, so that a stop does not wait for them to be taken apart.
-    _namespaces: [OwnedFd; 2],
+    /// Of its mounts and its network. Kept until the supervisor exits, so that a stop does not wait for them to be taken apart.
+    namespaces: [OwnedFd; 2],
 }
 
 /// PID 1. When it ends, the kernel ends every other process and drops every mount.
@@ -221,11 +223,11 @@ impl Mounted {
         let mut inbox = Inbox::default();
         let view = hear(&mut inbox, &socket)?;
         let root = inbox.take_fd().context("cannot open the workspace")?;
-        let _namespaces = [inbox.take_fd().context("cannot keep the container's mounts")?, groundwork.network];
+        let namespaces = [inbox.take_fd().context("cannot keep the container's mounts")?, groundwork.network];
         let listener =
             |_| hear(&mut inbox, &socket).and_then(|()| Ok(inbox.take_fd().context("cannot take a listener")?.into()));
         let listeners = plan.ports.iter().map(listener).collect::<Result<_>>()?;
-        let container = Container { guest, cgroups, enforcement: limiting.enforcement, view, _namespaces };
+        let container = Container { guest, cgroups, enforcement: limiting.enforcement, view, namespaces };
         Ok(Self { container, socket, inbox, root, listeners })
     }
 
@@ -257,6 +259,10 @@ impl Container {
         (old.memory == new.memory || is_held("memory", "memory"))
             && (old.processes == new.processes || is_held("processes", "pids"))
             && (old.cpus == new.cpus || is_held("cpus", "cpu"))
+    }
+
+    pub fn set_read_only(&self, mount: &Path, read_only: bool) -> io::Result<()> {
+        mount::set_read_only_in(self.namespaces[0].as_fd(), mount, read_only)
     }
 
     /// Ends every process, without waiting.

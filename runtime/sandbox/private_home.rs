@@ -2,12 +2,13 @@
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
+use crate::policy::Policy;
 use crate::sys::fs::{self, Owner};
 use crate::text::Text;
 
@@ -31,14 +32,16 @@ impl HomeSeed {
 }
 
 /// Writes `seed`, and copies in the paths of `[filesystem] home` from the real home folder.
-pub fn plant_home(private: &Path, seed: Option<&HomeSeed>, home: &Path, copied: &[Text], owner: Owner) -> Result<()> {
+pub fn plant_home(private: &Path, seed: Option<&HomeSeed>, home: &Path, policy: &Policy, owner: Owner) -> Result<()> {
+    let (copied, secrets) = (&policy.filesystem.home, policy.secret_files().collect::<Vec<_>>());
     let private = fs::open_trusted_folder(private).context("cannot open the private home folder")?;
     for (path, text) in seed.iter().flat_map(|seed| &seed.0) {
         write(private.as_fd(), path, &mut text.as_bytes(), 0o644, owner)
             .with_context(|| format!("cannot write ~/{path}"))?;
     }
     for path in copied.iter().filter(|path| home.join(path.as_path()).exists()) {
-        copy(private.as_fd(), home, path, owner).with_context(|| format!("cannot copy ~/{path} into the session"))?;
+        copy(private.as_fd(), home, path, &secrets, owner)
+            .with_context(|| format!("cannot copy ~/{path} into the session"))?;
     }
     Ok(())
 }
@@ -54,8 +57,11 @@ pub fn remove_copied(private: &Path, copied: &[Text]) -> io::Result<()> {
     Ok(())
 }
 
-fn copy(private: BorrowedFd, home: &Path, path: &Text, owner: Owner) -> io::Result<()> {
+fn copy(private: BorrowedFd, home: &Path, path: &Text, secrets: &[PathBuf], owner: Owner) -> io::Result<()> {
     let original = home.join(path.as_path());
+    if secrets.contains(&original.canonicalize()?) {
+        return Ok(());
+    }
     let stat = rustix::fs::stat(&original)?;
     if original.is_file() {
         return write(private, path, &mut std::fs::File::open(&original)?, stat.st_mode & 0o777, owner);
@@ -64,7 +70,7 @@ fn copy(private: BorrowedFd, home: &Path, path: &Text, owner: Owner) -> io::Resu
         fs::make_folders(private, path, owner)?;
         // A link inside the folder could lead to something that the policy did not name.
         for entry in std::fs::read_dir(&original)?.flatten().filter(|entry| !entry.path().is_symlink()) {
-            copy(private, home, &path.join(&Text::from(entry.file_name())), owner)?;
+            copy(private, home, &path.join(&Text::from(entry.file_name())), secrets, owner)?;
         }
     }
     Ok(())

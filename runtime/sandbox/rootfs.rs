@@ -119,6 +119,7 @@ impl<'a> Builder<'a> {
         let options = format!("mode=1777,size={size},nr_inodes={}", size / 16_384);
         mounts::file_system("tmpfs", self.folder("/dev/shm".as_ref())?.as_fd(), MountFlags::NODEV, &options)?;
         self.folder(if self.plan.protects { super::protect::PINS } else { "/run" }.as_ref())?;
+        self.plan.own_program.iter().try_for_each(|(program, path)| self.bind(program, path.as_ref(), READ_ONLY))?;
         if let Some(path) = self.plan.trust_folder {
             self.bind(&self.plan.folders.trust, path.as_ref(), READ_ONLY)?;
         }

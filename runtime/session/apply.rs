@@ -23,7 +23,7 @@ pub struct ApplyOptions {
     pub dry_run: bool,
     /// Bring what earlier applies brought too, for a source that has lost it.
     pub again: bool,
-    /// With a branch: replace one that has other commits.
+    /// Apply a task that is not verified. With a branch, also replace one that has other commits.
     pub force: bool,
     /// The interface that asked, for the trace.
     pub via: String,
@@ -42,6 +42,8 @@ pub struct Applied {
     pub hazards: Vec<Hazard>,
     pub branch: Option<String>,
     pub commit: Option<String>,
+    /// The protected path for whose sake the branch has one commit in place of the session's.
+    pub squashed: Option<Text>,
 }
 
 /// What the journal keeps, so that an apply that was killed at the last moment still gets into the trace.
@@ -60,11 +62,12 @@ impl Session {
         let step = || format!("cannot apply {name} to {}", header.source);
         let journal = Journal::lock(&self.home.journals(), source).with_context(step)?;
         self.home.settle(&journal)?;
-        let (mut standing, contents) = (self.standing()?, self.contents(&header)?);
+        let contents = self.contents(&header)?;
+        let (store, _pin) = (&contents.store, contents.store.pin().with_context(step)?);
+        let mut standing = self.finished(&header, self.standing()?, options)?;
         if options.again {
             standing.applied = header.tree;
         }
-        let (store, _pin) = (&contents.store, contents.store.pin().with_context(step)?);
         let delivery = self.chosen_delivery(&header, standing.applied, &standing, options)?;
         let (from, to) =
             (store.root_of(standing.applied).with_context(step)?, store.root_of(standing.tree).with_context(step)?);
@@ -121,10 +124,11 @@ impl Session {
         standing: &Standing,
         options: &ApplyOptions,
     ) -> Result<Delivery> {
-        // A ceiling may have come to protect more since the work was done.
-        let header =
-            &Header { policy: header.policy.clone().under(super::bounds::ceilings(Some(standing))?), ..header.clone() };
+        let header = &self.bounded(header, standing)?;
         let mut delivery = self.delivery(header, from, standing.tree)?;
+        // It is protected from the agent, so any change to it is Pinfold's own.
+        let features = header.task.as_ref().and_then(|task| task.features_path(header.source.as_path()));
+        delivery.changes.extend(delivery.withheld.extract_if(.., |change| Some(&change.path) == features.as_ref()));
         let contents = self.contents(header)?;
         for path in &options.include {
             let is_within = |other: &Text| other.as_path().starts_with(path.as_path());
@@ -171,13 +175,15 @@ impl Session {
             hazards: hazards(header.source.as_path(), hooks, &delivery.changes),
             branch: None,
             commit: None,
+            squashed: None,
         }
     }
 
-    pub(super) fn record_apply(&self, apply: Apply) -> Result<()> {
+    /// Adds the record of an apply or of a task, whether the session is running or not.
+    pub(super) fn amend(&self, record: Record) -> Result<()> {
         match self.access()? {
-            Access::Running(mut client) => client.record_apply(apply),
-            Access::Stopped(lock) => Writer::open(&self.trace_path(), lock)?.amend([Record::Apply(apply)]),
+            Access::Running(mut client) => client.amend(record),
+            Access::Stopped(lock) => Writer::open(&self.trace_path(), lock)?.amend([record]),
         }
     }
 }
@@ -190,7 +196,7 @@ impl Home {
             receipt.and_then(|receipt| Some((self.session(&receipt.session).ok()?, receipt.apply)))
             && session.look(false)?.0.applied != apply.tree
         {
-            session.record_apply(apply).map_err(|error| {
+            session.amend(Record::Apply(apply)).map_err(|error| {
                 Error::new(format!("the changes were applied, but the trace does not say so yet: {error}"))
             })?;
         }

@@ -1,6 +1,7 @@
 //! Keeping a session within the ceilings when it starts, and when its budget is extended.
 
 use super::Session;
+use crate::contract::Contract;
 use crate::error::{Context, Error, Result};
 use crate::policy::{Account, Ceiling, Policy};
 use crate::store::TreeId;
@@ -18,20 +19,37 @@ pub(super) fn ceilings(earlier: Option<&Standing>) -> Result<Vec<Ceiling>> {
 
 /// Hides the files in the source that hold the policy's secrets.
 pub(super) fn hide_secret_files(policy: &mut Policy, source: &std::path::Path) {
-    let literal = |path: &std::path::Path| {
-        path.to_string_lossy()
-            .chars()
-            .flat_map(|letter| "\\*?[]{} ".contains(letter).then_some('\\').into_iter().chain([letter]))
-            .collect::<String>()
-    };
-    let inside: Vec<_> = policy
-        .secret_files()
-        .filter_map(|file| Some(format!("/{}", literal(file.strip_prefix(source).ok()?))))
-        .collect();
+    let inside: Vec<_> =
+        policy.secret_files().filter_map(|file| Some(literal(file.strip_prefix(source).ok()?))).collect();
     policy.workspace.forbid.extend(inside);
 }
 
+/// Adds what a task needs to its policy.
+pub(super) fn bind_to_task(policy: &mut Policy, task: &Contract) -> Result<()> {
+    if let Some(pool) = task.leases.iter().find(|pool| !policy.pools.contains_key(*pool)) {
+        return Err(Error::new(format!(
+            "the task {} leases `{pool}`, and the policy {} has no [pools.{pool}]",
+            task.id, policy.name
+        )));
+    }
+    let source = crate::workspace::Source::around(task.dir.as_ref(), &super::launch::users_home()?)?.root;
+    let features = task.features_path(&source).map(|path| literal(path.as_path()));
+    policy.workspace.protect.extend(task.protect.iter().cloned().chain(features));
+    policy.allow("pinfold", "the task")
+}
+
+/// The pattern for exactly this path from the root.
+fn literal(path: &std::path::Path) -> String {
+    let escaped = |letter| "\\*?[]{} ".contains(letter).then_some('\\').into_iter().chain([letter]);
+    format!("/{}", path.to_string_lossy().chars().flat_map(escaped).collect::<String>())
+}
+
 impl Session {
+    /// The header under the ceilings as they are now, which may protect more than when the work was done.
+    pub(super) fn bounded(&self, header: &Header, standing: &Standing) -> Result<Header> {
+        Ok(Header { policy: header.policy.clone().under(ceilings(Some(standing))?), ..header.clone() })
+    }
+
     /// Refuses a workspace that has a file which `policy` keeps out, and the one that it was made under did not.
     pub(super) fn check_kept_out(&self, header: &Header, tree: TreeId, policy: &Policy) -> Result<()> {
         let (old, new) = (&header.policy.workspace, &policy.workspace);

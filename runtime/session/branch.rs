@@ -9,12 +9,13 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use super::apply::{Applied, ApplyOptions};
-use super::launch::{Supervisor, caller};
+use super::launch::caller;
 use super::{CallRequest, Output, Session, StartOptions, Started};
 use crate::error::{Context, Error, Result};
 use crate::store::{Change, Contents, TreeId};
 use crate::text::Text;
-use crate::trace::{Apply, Branch, Header};
+use crate::trace::{Apply, Branch, Header, Record};
+use crate::workspace::Patterns;
 use crate::workspace::git::Repository;
 
 /// Reads the delivered paths on its input, and commits them on top of HEAD if they differ from it.
@@ -34,7 +35,10 @@ git read-tree ${head:---empty}
 git update-index --force-remove -z --stdin < /tmp/paths
 # A path that is gone, is a folder now, or lies behind a link is not listed.
 git ls-files -z --others > /tmp/present
-sort -zu /tmp/paths | sort -z - /tmp/present | uniq -zd | git update-index --add --replace -z --stdin
+sort -zu /tmp/paths > /tmp/once
+sort -z /tmp/once /tmp/present > /tmp/both
+uniq -zd /tmp/both > /tmp/added
+git update-index --add --replace -z --stdin < /tmp/added
 tree=$(git write-tree)
 tip=$head
 if [ -z "$head" ] || [ $tree != $(git rev-parse $head^{tree}) ]; then tip=$(git commit-tree ${head:+-p $head} -m "$2" $tree); fi
@@ -44,10 +48,11 @@ printf '%s\n' $tip ${base:+^$base} | git pack-objects --revs --stdout -q
 
 impl Session {
     /// Makes `branch` hold the session's commits, and one more with what it has not committed.
+    /// `start` must name the `pinfold` binary.
     pub fn apply_to_branch(&self, branch: &str, options: &ApplyOptions, start: &StartOptions) -> Result<Applied> {
-        let supervisor = Supervisor::spawn(start.program.as_deref())?;
         self.save(start)?;
-        let (header, standing) = (self.header()?, self.standing()?);
+        let (header, _pin) = (self.header()?, self.home.store().pin().context("cannot lock the store")?);
+        let standing = self.finished(&header, self.standing()?, options)?;
         let source = header.source.as_path();
         if Repository::at(source).is_none() {
             return Err(Error::new(format!("{} is not a git repository, so it has no branches", header.source))
@@ -69,6 +74,10 @@ impl Session {
         delivery.withheld.extend(nested);
         // A branch of that name that the session has moved away from is what is meant.
         let set_aside = self.set_aside(&header, &standing)?.remove(&reference);
+        if set_aside.is_some() && header.task.is_some() && !options.force {
+            return Err(Error::declined(format!("no check has seen the session's own branch {branch}"))
+                .hint("--force brings it anyway"));
+        }
         if set_aside.is_some() {
             (delivery, covered) = (Default::default(), header.tree);
         }
@@ -78,10 +87,23 @@ impl Session {
             return Ok(applied);
         }
 
-        let (commit, pack) =
-            self.pack(self.scratch(supervisor, &header, standing.tree, start)?, &header, set_aside, &delivery.changes)?;
-        git(source, &["index-pack", "--stdin", "--strict"], Some(pack)).context("git refused the session's commits")?;
-        git(source, &["cat-file", "commit", &commit], None).context("git did not get the session's commit")?;
+        let fetch = |tip: Option<String>| {
+            let (commit, pack) =
+                self.pack(self.scratch(&header, standing.tree, start)?, &header, tip, &delivery.changes)?;
+            git(source, &["index-pack", "--stdin", "--strict"], Some(pack))
+                .context("git refused the session's commits")?;
+            git(source, &["cat-file", "commit", &commit], None).context("git did not get the session's commit")?;
+            Ok::<_, Error>((protected_in(&self.bounded(&header, &standing)?, &commit)?, commit))
+        };
+        let (mut protected, mut commit) = fetch(set_aside.clone())?;
+        if protected.is_some() && set_aside.is_none() && header.commit.is_some() {
+            applied.squashed = protected;
+            (protected, commit) = fetch(header.commit.clone())?;
+        }
+        if let Some(path) = protected {
+            return Err(Error::declined(format!("the commits change {path}, which is protected"))
+                .hint("check the branch out in the session, or apply without --branch"));
+        }
         if let Ok(old) = git(source, &["rev-parse", "-q", "--verify", &reference], None) {
             let is_ours = standing.branches.iter().any(|(last, _)| last.name == branch && last.commit == old);
             if !options.force && !is_ours && git(source, &["merge-base", "--is-ancestor", &old, &commit], None).is_err()
@@ -95,14 +117,14 @@ impl Session {
             .with_context(|| format!("cannot make the branch {branch}"))?;
         applied.commit = Some(commit.clone());
         let (caller, branch) = (caller(&options.via), Some(Branch { name: branch.into(), commit }));
-        self.record_apply(Apply {
+        self.amend(Record::Apply(Apply {
             caller,
             step: standing.step,
             tree: covered,
             branch,
             forced: options.force,
             changes: applied.changes.clone(),
-        })?;
+        }))?;
         Ok(applied)
     }
 
@@ -157,6 +179,27 @@ impl Session {
         file.seek(std::io::SeekFrom::Start(commit.len() as u64 + 1)).context("cannot read the pack")?;
         Ok((commit, file))
     }
+}
+
+/// A protected path that any of the session's commits changes.
+fn protected_in(header: &Header, tip: &str) -> Result<Option<Text>> {
+    let source = header.source.as_path();
+    let patterns =
+        Patterns::new(&header.policy.workspace.protect, source).context("cannot use the protected patterns")?;
+    if patterns.is_empty() {
+        return Ok(None);
+    }
+    let range = header.commit.as_ref().map_or(tip.into(), |base| format!("{base}..{tip}"));
+    let changed = git(
+        source,
+        &["log", "-m", "--root", "--no-renames", "--no-show-signature", "--name-only", "-z", "--format=", &range, "--"],
+        None,
+    )?;
+    let features = header.task.as_ref().and_then(|task| task.features_path(source));
+    Ok(changed
+        .split('\0')
+        .map(Text::from)
+        .find(|path| path.is_plain_relative() && patterns.cover(path, false) && Some(path) != features.as_ref()))
 }
 
 /// A submodule's files are in its own repository, not in a branch of this one.

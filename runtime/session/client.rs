@@ -7,7 +7,7 @@ use super::SessionName;
 use super::protocol::{Answer, CallRequest, Input, JobInfo, Live, Output, Postings, Reply, Request};
 use super::rewind::{Rewind, Rewound};
 use crate::error::{Context, Error, Result};
-use crate::trace::{Answered, Apply, Asked, CallId, Standing};
+use crate::trace::{Answered, Asked, CallId, Record, Standing};
 use crate::wire::{self, Inbox};
 
 /// Makes one call at a time. For calls that overlap, connect again.
@@ -132,8 +132,8 @@ impl Client {
         }
     }
 
-    pub(super) fn record_apply(&mut self, apply: Apply) -> Result<()> {
-        self.ask(&Request::RecordApply(apply)).map(drop)
+    pub(super) fn amend(&mut self, record: Record) -> Result<()> {
+        self.ask(&Request::Amend(Box::new(record))).map(drop)
     }
 
     fn ask_standing(&mut self, request: &Request) -> Result<Live> {

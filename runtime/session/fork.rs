@@ -23,6 +23,17 @@ impl Session {
         let step = step.unwrap_or(standing.step);
         let ceilings = bounds::ceilings(Some(&standing))?;
         self.check_kept_out(&header, self.tree_at(step)?, &header.policy.clone().under(ceilings.clone()))?;
+        if let Some(task) = &options.task {
+            if !std::path::Path::new(&task.dir).starts_with(header.source.as_path()) {
+                return Err(Error::new(format!("the task's `dir` must be inside {}", header.source)));
+            }
+            let (protect, old) = (&mut header.policy.workspace.protect, header.task.replace(task.clone()));
+            for pattern in old.iter().flat_map(|old| &old.protect) {
+                protect.iter().rposition(|other| other == pattern).map(|at| protect.remove(at));
+            }
+            bounds::bind_to_task(&mut header.policy, task)?;
+            header.cwd = task.dir.as_str().into();
+        }
         // The parent may be using the host's ports.
         header.publish.iter_mut().for_each(|published| published.host_port = 0);
         let claim = self.home.claim(options.name.clone(), self.name.as_str())?;
@@ -37,6 +48,7 @@ impl Session {
             caller: caller(&options.via),
             parent,
             ledger: standing.ledger,
+            new_task: options.task.is_some(),
             meters: standing.meters,
         }))?;
         claim.launch(supervisor, header, ceilings, User::current()?, options)?.made_last()
@@ -111,19 +123,15 @@ impl Session {
             cwd,
             policy,
             publish: options.publish.clone(),
+            task: options.task.clone(),
             ..parent
         };
         claim.launch(supervisor, header, ceilings, User::current()?, options)?.made_last()
     }
 
     /// A session on `tree` in which any program may run that the ceilings allow.
-    pub(super) fn scratch(
-        &self,
-        supervisor: Supervisor,
-        header: &Header,
-        tree: TreeId,
-        options: &StartOptions,
-    ) -> Result<Started> {
+    pub(super) fn scratch(&self, header: &Header, tree: TreeId, options: &StartOptions) -> Result<Started> {
+        let supervisor = Supervisor::spawn(options.program.as_deref())?;
         let mut policy = Policy { filesystem: Default::default(), ..Policy::load("minimal")? };
         policy.allow("*", "pinfold")?;
         policy.limits.output = Size(0);
@@ -136,6 +144,7 @@ impl Session {
             policy,
             tree,
             publish: Vec::new(),
+            task: None,
             ..header.clone()
         };
         claim.launch(

@@ -83,6 +83,10 @@ impl Home {
         })
     }
 
+    pub fn existing(&self, name: SessionName) -> Option<Session> {
+        Some(self.session_named(name)).filter(Session::exists)
+    }
+
     /// Every session, by name.
     pub fn sessions(&self) -> Vec<Session> {
         self.names_in("sessions").into_iter().map(|name| self.session_named(name)).filter(Session::exists).collect()

@@ -1,30 +1,40 @@
 //! Starting and resuming a session, from the caller's side.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::bounds;
 use super::protocol::{Launch, Private};
 use super::stored::Access;
 use super::{Client, Home, Session, SessionName};
+use crate::contract::Contract;
 use crate::egress;
 use crate::error::{Context, Error, Result};
 use crate::policy::{Ceiling, Policy};
 use crate::sandbox::{self, HomeSeed, User};
+use crate::store::{Base, Id};
 use crate::sys::fs;
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, CloneFlags};
 use crate::text::Text;
-use crate::trace::{self, Caller, Header, Published, Standing, View, Writer};
+use crate::trace::{self, Caller, Header, Lease, LeftOut, Published, Standing, View, Writer};
 use crate::wire;
 use crate::workspace::{self, Source, git};
 
 /// The argument that makes the `pinfold` binary a supervisor.
 pub const SUPERVISE: &str = "__supervise";
+
+/// The argument with which a supervisor has the binary answer a request from inside.
+pub const ASKED: &str = "__asked";
+/// The variable that tells the binary that it is inside a task's session.
+pub const INSIDE: &str = "PINFOLD_INSIDE";
+
+/// Bases that several starts share, so that each source is scanned once.
+pub type Imports = Arc<Mutex<HashMap<Id, (Base, LeftOut)>>>;
 
 pub struct StartOptions {
     /// The `pinfold` binary. With `None`, the supervisor is a fork of this process, which is quicker.
@@ -49,6 +59,17 @@ pub struct StartOptions {
     pub via: String,
     /// Hears how many of how many files have been imported.
     pub progress: Box<dyn Fn(u64, u64) + Sync>,
+    /// Hears the name of a pool that keeps the start waiting.
+    pub waiting: fn(&str),
+    /// Set it with [`Self::for_task`], and then call [`crate::task::prepare`] on the session.
+    pub task: Option<Contract>,
+    /// Sessions whose work is merged into step 0.
+    pub after: Vec<Session>,
+    pub imports: Option<Imports>,
+    /// Leases that another session holds for this one.
+    pub borrowed: Option<Vec<Lease>>,
+    /// The session is to take no call, and so needs no secret, port or lease.
+    pub only_saves: bool,
 }
 
 impl StartOptions {
@@ -66,14 +87,26 @@ impl StartOptions {
             tied: false,
             via: "library".into(),
             progress: Box::new(|_, _| {}),
+            waiting: |_| {},
+            task: None,
+            after: Vec::new(),
+            imports: None,
+            borrowed: None,
+            only_saves: false,
         }
     }
 
+    /// With the task's folder and policy.
+    pub fn for_task(self, task: Contract) -> Self {
+        Self { dir: Some(task.dir.clone().into()), policy: task.policy.clone(), task: Some(task), ..self }
+    }
+
     /// Under the ceilings, with those of the session that it begins from.
-    pub(super) fn load_policy(&self, earlier: Option<&Standing>) -> Result<Policy> {
+    pub(crate) fn load_policy(&self, earlier: Option<&Standing>) -> Result<Policy> {
         let mut policy = Policy::load(&self.policy)?;
         self.allow.iter().try_for_each(|rule| policy.allow(rule, "--allow"))?;
         self.allow_hosts.iter().try_for_each(|host| policy.allow_host(host))?;
+        self.task.iter().try_for_each(|task| bounds::bind_to_task(&mut policy, task))?;
         Ok(policy.under(bounds::ceilings(earlier)?))
     }
 }
@@ -102,8 +135,7 @@ impl Home {
 
         let store = self.store();
         let _pin = store.pin().context("cannot lock the store")?;
-        let (base, left_out) =
-            workspace::import(&store, &source.root, &home, &policy.workspace, user.owner(), &options.progress)?;
+        let (base, left_out) = self.import(&source.root, &policy, &user, options)?;
         let cwd = Text::from(source.cwd.strip_prefix(&source.root).unwrap_or(&source.cwd));
         if store
             .root_of(base.tree)
@@ -123,10 +155,11 @@ impl Home {
             commit: git::Repository::at(&source.root).and_then(|repository| repository.commit()),
             labels: options.labels.clone(),
             image: sandbox::host_image(&home, &source.root, self.root(), &policy)?,
+            tree: self.combined(&base, &source.root, &options.after)?,
+            task: options.task.clone(),
             source: source.root.into(),
             cwd: source.cwd.into(),
             policy,
-            tree: base.tree,
             base,
             left_out,
             publish: options.publish.clone(),
@@ -134,6 +167,27 @@ impl Home {
         };
         let ceilings = header.policy.ceilings.clone();
         claim.launch(supervisor, header, ceilings, user, options)?.made_last()
+    }
+
+    pub(super) fn import(
+        &self,
+        source: &Path,
+        policy: &Policy,
+        user: &User,
+        options: &StartOptions,
+    ) -> Result<(Base, LeftOut)> {
+        let import = || {
+            workspace::import(&self.store(), source, &users_home()?, &policy.workspace, user.owner(), &options.progress)
+        };
+        let Some(imports) = &options.imports else { return import() };
+        match imports
+            .lock()
+            .expect("no panic while locked")
+            .entry(Id::of_value(&(Text::from(source), policy.workspace.kept_out())))
+        {
+            std::collections::hash_map::Entry::Occupied(known) => Ok(known.get().clone()),
+            std::collections::hash_map::Entry::Vacant(place) => Ok(place.insert(import()?).clone()),
+        }
     }
 
     /// Takes a name, or makes one up from `stem`.
@@ -162,23 +216,39 @@ impl Home {
 impl Session {
     /// Gives a stopped session a new container, at its last step. A running one is left as it is.
     pub fn resume(&self, options: &StartOptions) -> Result<Client> {
+        Ok(self.resume_once(options)?.1)
+    }
+
+    /// [`Self::resume`], which also says whether it was running already.
+    pub fn resume_once(&self, options: &StartOptions) -> Result<(bool, Client)> {
         // First, before anything of the caller's environment is read into memory that the guest will inherit.
         let supervisor = Supervisor::spawn(options.program.as_deref())?;
         let lock = match self.access()? {
-            Access::Running(client) => return Ok(client),
+            Access::Running(client) => return Ok((true, client)),
             Access::Stopped(lock) => lock,
         };
         let (header, standing) = (self.header()?, Standing::read(&self.trace_path())?);
         let ceilings = bounds::ceilings(Some(&standing))?;
-        self.check_kept_out(&header, standing.tree, &header.policy.clone().under(ceilings.clone()))?;
-        let (launch, private) = self.launch(header, ceilings, User::current()?, options)?;
+        if !options.only_saves {
+            self.check_kept_out(&header, standing.tree, &header.policy.clone().under(ceilings.clone()))?;
+        }
+        let (launch, private, leases) = self.launch(header, ceilings, User::current()?, options)?;
         self.mark_running().context("cannot mark the session as running")?;
-        supervisor.launch(self, &launch, &private, &lock)
+        supervisor.launch(self, &launch, &private, &lock, &leases).map(|client| (false, client))
     }
 
     /// Makes a step of what a crash left in the working copy, which would otherwise be lost.
     pub fn save(&self, options: &StartOptions) -> Result<()> {
-        if self.look(false)?.0.unsaved { self.resume(options)?.stop(false).map(drop) } else { Ok(()) }
+        let (program, via) = (options.program.clone(), options.via.clone());
+        let options = StartOptions {
+            program,
+            via,
+            borrowed: Some(Vec::new()),
+            only_saves: true,
+            tied: true,
+            ..StartOptions::new("")
+        };
+        if self.look(false)?.0.unsaved { self.resume(&options)?.stop(false).map(drop) } else { Ok(()) }
     }
 
     fn launch(
@@ -187,9 +257,9 @@ impl Session {
         ceilings: Vec<Ceiling>,
         user: User,
         options: &StartOptions,
-    ) -> Result<(Launch, Private)> {
+    ) -> Result<(Launch, Private, Vec<Lock>)> {
         let policy = header.policy.clone().under(ceilings);
-        if policy.network.unpublished && !header.publish.is_empty() {
+        if policy.network.unpublished && !options.publish.is_empty() {
             return Err(Error::new(
                 "no port may be published: the policy or a ceiling has `publish = false` under [network]",
             ));
@@ -197,8 +267,12 @@ impl Session {
         let variables = std::env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok().filter(|name| policy.passes(name))?, value.into()))
         });
+        self.features(&header)?;
+        let egress = if options.only_saves { Default::default() } else { egress::Settings::gather(&policy)? };
+        let wanted = header.task.as_ref().filter(|_| options.borrowed.is_none()).map_or(&[][..], |task| &task.leases);
+        let (leases, locks): (Vec<_>, Vec<_>) = self.home.lease(&policy, wanted, &options.waiting)?.into_iter().unzip();
         // A hook can come with a later ceiling.
-        let may_notify = policy.notify.is_some() || !policy.ceilings.is_empty();
+        let may_notify = header.task.is_some() || policy.notify.is_some() || !policy.ceilings.is_empty();
         let environment =
             std::env::vars_os().filter(|_| may_notify).map(|(name, value)| (name.into(), value.into())).collect();
         let home = header.image.home.as_path();
@@ -212,10 +286,13 @@ impl Session {
             tied: options.tied,
             ceilings: policy.ceilings.clone(),
             has_trust: egress::Settings::need_trust(&policy),
-            publish: header.publish.clone(),
+            publish: if policy.network.unpublished || options.only_saves { Vec::new() } else { header.publish.clone() },
+            only_saves: options.only_saves,
+            leases: options.borrowed.clone().unwrap_or(leases),
+            lease_locks: locks.len(),
             header,
         };
-        Ok((launch, Private { egress: egress::Settings::gather(&policy)?, environment }))
+        Ok((launch, Private { egress, environment }, locks))
     }
 }
 
@@ -255,8 +332,8 @@ impl Claim {
         user: User,
         options: &StartOptions,
     ) -> Result<Started> {
-        let (launch, private) = self.session.launch(header, ceilings, user, options)?;
-        let client = supervisor.launch(&self.session, &launch, &private, self.lock())?;
+        let (launch, private, leases) = self.session.launch(header, ceilings, user, options)?;
+        let client = supervisor.launch(&self.session, &launch, &private, self.lock(), &leases)?;
         self.lock = None;
         Ok(Started { session: self.session.clone(), header: launch.header, client })
     }
@@ -302,8 +379,17 @@ impl Supervisor {
         Ok(Self(socket))
     }
 
-    fn launch(self, session: &Session, launch: &Launch, private: &Private, lock: &Lock) -> Result<Client> {
-        wire::send(&self.0, launch, &[], &[lock.0.as_fd()]).context("cannot reach the supervisor")?;
+    fn launch(
+        self,
+        session: &Session,
+        launch: &Launch,
+        private: &Private,
+        lock: &Lock,
+        leases: &[Lock],
+    ) -> Result<Client> {
+        wire::send(&self.0, launch, &[], &[lock.0.as_fd()])
+            .and_then(|()| leases.iter().try_for_each(|lease| wire::send(&self.0, &(), &[], &[lease.0.as_fd()])))
+            .context("cannot reach the supervisor")?;
         let mut client = Client::new(session.name.clone(), self.0);
         client.receive()?;
         client.send(private, &[]);

@@ -29,6 +29,9 @@ pub fn learn(sessions: &[Session]) -> Result<String> {
         needs.add_policy(&header, &minimal);
         for line in Reader::open(&session.trace_path())? {
             match line?.record {
+                Record::Process(process) if process.decision == Decision::Allow && process.approval.is_some() => {
+                    process.rule.into_iter().for_each(|rule| needs.add("commands", "ask", rule))
+                }
                 Record::Process(process) if process.decision == Decision::Allow => {
                     process.needs.into_iter().for_each(|rule| needs.add_rule(rule))
                 }
@@ -51,6 +54,9 @@ pub fn learn(sessions: &[Session]) -> Result<String> {
     if needs.most_calls > minimal.budget.of(&Account::Calls) {
         needs.set("budget", "calls", needs.most_calls);
     }
+    needs
+        .refused
+        .retain(|what| !needs.lists.iter().any(|((table, _), rules)| table == "commands" && rules.contains(what)));
     needs.drop_implied_rules();
     Ok(needs.write())
 }

@@ -8,7 +8,9 @@ use crate::guest::protocol::{Action, Agent, Alive, Terminal};
 use crate::policy::{Account, Amounts, Ceiling, Denial, Programs, Span, Tool};
 use crate::sandbox::{HomeSeed, User};
 use crate::text::Text;
-use crate::trace::{Answered, Apply, Asked, CallId, Caller, Ending, FileChange, Header, Published, Standing, View};
+use crate::trace::{
+    Answered, Asked, CallId, Caller, Ending, FileChange, Header, Lease, Published, Record, Standing, View,
+};
 
 /// The first message to a new supervisor. It comes with the locked trace.
 #[derive(Serialize, Deserialize)]
@@ -27,6 +29,10 @@ pub struct Launch {
     /// Whether the session gets certificate authorities of its own.
     pub has_trust: bool,
     pub publish: Vec<Published>,
+    pub only_saves: bool,
+    pub leases: Vec<Lease>,
+    /// How many frames follow, each with the lock of a lease.
+    pub lease_locks: usize,
 }
 
 /// What the guest must not have in its memory, and so is sent only after it has been forked.
@@ -56,7 +62,8 @@ pub enum Request {
         rewind: Rewind,
         via: String,
     },
-    RecordApply(Apply),
+    /// Only the record of an apply or of a task.
+    Amend(Box<Record>),
     /// With `durably`, the answer waits until everything is on disk.
     Stop {
         durably: bool,
@@ -199,6 +206,7 @@ pub enum Reply {
 #[derive(Serialize, Deserialize)]
 pub struct Live {
     pub standing: Standing,
+    pub limits: crate::policy::Limits,
     pub pid: u32,
     pub jobs: usize,
     /// Whether changes are found by notification rather than by scanning.

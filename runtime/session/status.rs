@@ -76,7 +76,7 @@ impl Session {
             backend: start.map(|start| start.backend.clone()),
             view: start.map(|start| start.view),
             step: standing.step,
-            limits: policy.limits,
+            limits: live.as_ref().map_or(policy.limits, |live| live.limits),
             enforcement: start.map(|start| start.enforcement.clone()).unwrap_or_default(),
             budget_left: standing.ledger.left(),
             budget: standing.ledger.budget,

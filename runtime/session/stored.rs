@@ -63,6 +63,10 @@ impl Session {
         Ok(self.look(true)?.0)
     }
 
+    pub fn task_state(&self) -> Result<trace::TaskState> {
+        Ok(self.look(false)?.0.task)
+    }
+
     /// The steps from 1 on.
     pub fn steps(&self) -> Result<impl Iterator<Item = Result<StepView>> + use<>> {
         self.standing()?;

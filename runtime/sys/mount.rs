@@ -58,3 +58,32 @@ fn unescape(field: &[u8]) -> PathBuf {
     }
     Text(path).as_path().to_owned()
 }
+
+/// Changes a mount of another namespace. Only a process with one thread can enter that, so a child does it.
+pub fn set_read_only_in(namespace: BorrowedFd, mount: &std::path::Path, read_only: bool) -> io::Result<()> {
+    let path = std::ffi::CString::new(mount.as_os_str().as_encoded_bytes())?;
+    let (attr_set, attr_clr) = if read_only { (libc::MOUNT_ATTR_RDONLY, 0) } else { (0, libc::MOUNT_ATTR_RDONLY) };
+    let change = libc::mount_attr { attr_set, attr_clr, propagation: 0, userns_fd: 0 };
+    // SAFETY: the child makes only plain syscalls, on values that were made before the fork, and then exits.
+    let child = check(unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            let failed = libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNS) != 0
+                || libc::syscall(
+                    libc::SYS_mount_setattr,
+                    libc::AT_FDCWD,
+                    path.as_ptr(),
+                    libc::AT_SYMLINK_NOFOLLOW,
+                    &change,
+                    size_of_val(&change),
+                ) != 0;
+            libc::_exit(if failed { *libc::__errno_location() } else { 0 });
+        }
+        child
+    })?;
+    match super::process::wait(child as i32, 0).map(|waited| waited.event) {
+        Some(super::process::Event::Exited(0)) => Ok(()),
+        Some(super::process::Event::Exited(errno)) => Err(io::Error::from_raw_os_error(errno)),
+        _ => Err(io::Error::other("it was interrupted")),
+    }
+}

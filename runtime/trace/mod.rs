@@ -6,6 +6,7 @@ mod file;
 mod progress;
 mod record;
 mod steps;
+mod task;
 
 pub use approval::{Answered, Asked};
 pub use connection::{Connection, Peer, Published, Route};
@@ -13,3 +14,4 @@ pub use file::{Position, Reader, Writer, find_step, header, now, set_aside_damag
 pub use progress::{Progress, Standing};
 pub use record::*;
 pub use steps::{StepView, steps};
+pub use task::{Artifact, Checked, Finding, Lease, TaskEvent, TaskRecord, TaskState, Verdict, Verification};

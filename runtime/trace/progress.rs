@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::file::last_record;
-use super::{Answered, Branch, Call, CallId, Meters, Reader, Record, Start};
+use super::{Answered, Branch, Call, CallId, Meters, Reader, Record, Start, TaskState};
 use crate::error::Result;
 use crate::policy::{Account, Ceiling, Ledger};
 use crate::store::TreeId;
@@ -24,6 +24,7 @@ pub struct Standing {
     pub branches: Vec<(Branch, TreeId)>,
     /// The hash of each ceiling, by its path.
     pub ceilings: Vec<(Text, String)>,
+    pub task: TaskState,
     pub ledger: Ledger,
     pub meters: Meters,
     /// The latest start.
@@ -101,7 +102,9 @@ impl Progress {
                 let lasting = answered.rules.iter().filter(|_| answered.for_session);
                 self.answers.extend(lasting.map(|rule| (rule.clone(), answered.clone())));
             }
+            Record::Task(record) => standing.task.apply(&record.event),
             Record::Start(start) => {
+                standing.task.blocked = None;
                 (standing.start, standing.unsaved, self.running) = (Some(start.clone()), false, true)
             }
             Record::Call(call) => {
@@ -134,6 +137,9 @@ impl Progress {
             Record::Fork(fork) => {
                 standing.ledger.inherit(&fork.ledger);
                 self.answers.clear();
+                if fork.new_task {
+                    standing.task = TaskState::default();
+                }
                 standing.meters = fork.meters;
                 self.jobs.clear();
             }

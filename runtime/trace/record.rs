@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Answered, Asked, Connection, Published, Standing};
+use super::{Answered, Asked, Connection, Lease, Published, Standing, TaskRecord, TaskState};
+use crate::contract::{Contract, Planning};
 use crate::policy::{Account, Ceiling, Decision, Denial, Ledger, Policy, Span, Tool};
 use crate::store::{Base, Change, ChangeKind, Id, TreeId};
 use crate::text::Text;
@@ -36,6 +37,7 @@ pub enum Record {
     Ceilings {
         ceilings: Vec<Ceiling>,
     },
+    Task(TaskRecord),
     Charge(Posting),
     Extend(Posting),
     Meters(Meters),
@@ -66,6 +68,7 @@ impl Record {
             | Self::Ask(_)
             | Self::Answer(_)
             | Self::Ceilings { .. }
+            | Self::Task(_)
             | Self::Charge(_)
             | Self::Extend(_)
             | Self::Meters(_)
@@ -101,6 +104,15 @@ pub struct Header {
     /// The session whose workspace is this one's step 0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub from: Option<Origin>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<Contract>,
+}
+
+impl Header {
+    /// Whether work must wait for a plan to be approved.
+    pub fn is_planning(&self, state: &TaskState) -> bool {
+        self.task.as_ref().is_some_and(|task| task.plan == Planning::Approved) && state.plan_approved != Some(true)
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -115,6 +127,9 @@ pub struct Fork {
     pub parent: Origin,
     /// The parent's at the time of the fork, even for a fork from an earlier step.
     pub ledger: Ledger,
+    /// Whether it has a contract of its own, for which nothing has been approved or verified.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub new_task: bool,
     pub meters: Meters,
 }
 
@@ -190,6 +205,8 @@ pub struct Start {
     pub env_passed: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub published: Vec<Published>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub leases: Vec<Lease>,
     /// Promises that this policy weakens.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub weakened: Vec<String>,

@@ -94,8 +94,15 @@ impl Patterns {
         self.covering(path, is_folder).is_some()
     }
 
+    /// [`Self::cover`], except that git's own files need a pattern that names `.git`: `tests/` is no branch.
+    pub fn protect(&self, path: &Text, is_folder: bool) -> bool {
+        let names_git = |path: &[u8]| path.split(|&byte| byte == b'/').any(|part| part == b".git");
+        self.covering(path, is_folder).is_some_and(|pattern| !names_git(path) || names_git(pattern.as_bytes()))
+    }
+
     /// The pattern that covers a path.
     pub fn covering(&self, path: &Text, is_folder: bool) -> Option<&str> {
-        Some(self.0.as_ref()?.matched_path_or_any_parents(path.as_path(), is_folder).inner()?.original())
+        let matched = self.0.as_ref()?.matched_path_or_any_parents(path.as_path(), is_folder);
+        matched.inner().filter(|_| matched.is_ignore()).map(|pattern| pattern.original())
     }
 }

@@ -18,9 +18,9 @@ pub fn existing(contents: &Contents, root: &Entry, patterns: &Patterns) -> io::R
             let path = folder.join(&name);
             match entry.kind {
                 // A pattern that takes a name that no file has, takes everything in the folder.
-                Kind::Folder(_) if patterns.cover(&path.join(b"\x01"), false) => found.push(path),
+                Kind::Folder(_) if patterns.protect(&path.join(b"\x01"), false) => found.push(path),
                 Kind::Folder(_) => pending.push((path, entry)),
-                Kind::File { .. } if patterns.cover(&path, false) => found.push(path),
+                Kind::File { .. } if patterns.protect(&path, false) => found.push(path),
                 _ => {}
             }
         }
@@ -37,7 +37,7 @@ pub fn reverted(
     changes: &[Change],
     patterns: &Patterns,
 ) -> io::Result<Option<(Vec<Text>, TreeId)>> {
-    let (store, is_protected) = (&contents.store, |change: &Change| patterns.cover(&change.path, change.is_folder()));
+    let (store, is_protected) = (&contents.store, |change: &Change| patterns.protect(&change.path, change.is_folder()));
     if !changes.iter().any(is_protected) {
         return Ok(None);
     }

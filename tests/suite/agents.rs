@@ -65,7 +65,7 @@ fn the_timeout_binds_an_agents_commands_and_the_wall_binds_the_agent() {
         let agent = "import os, time\nprint(os.system('setsid sleep 99 & sleep 99'), flush=True)\ntime.sleep(0.5)\nos.system('pgrep sleep; echo alive')\ntime.sleep(99)";
         assert_eq!(
             session.ask("exec", &["--agent", "--", "python3", "-c", agent]).fails(126, "wall").out,
-            "9\nalive\n"
+            "15\nalive\n"
         );
         assert_eq!(session.log()[0]["outcome"], "timed_out");
     });

@@ -142,3 +142,42 @@ fn show_gives_each_value_with_its_origin() {
         }
     });
 }
+
+#[test]
+fn a_secret_that_a_ceiling_takes_away_stays_unreadable() {
+    as_each_user(|lab| {
+        ["token", "../home/.api/key"].iter().for_each(|path| lab.write(path, "real-value"));
+        let secret = |name, source| format!("[secrets.{name}]\n{source}\nhosts = ['localhost:1']\n");
+        let policy = [
+            "env.pass = ['*']\nfilesystem.home = ['.api']\n".into(),
+            secret("A", "env = 'PINFOLD_VIEW'"),
+            secret("B", "file = 'source/token'"),
+            secret("C", "file = '~/.api/key'"),
+        ];
+        for ceiling in ["", "[secrets]"] {
+            assert_eq!(start(lab, ceiling, &policy.concat()).sh("printenv PINFOLD_VIEW; cat token ~/.api/key").out, "");
+        }
+    });
+}
+
+#[test]
+fn a_tightened_ceiling_reaches_a_job_without_a_call() {
+    as_each_user(|lab| {
+        let session = start(lab, "", "");
+        session.ask("exec", &["--background", "--", "sh", "-c", "while uname; do sleep .05; done"]).ok();
+        set_ceiling(lab, "commands.deny = ['uname']");
+        eventually("the job's end", || session.status()["jobs"] == 0);
+    });
+}
+
+#[test]
+fn a_branch_is_refused_whole_if_a_ceiling_stops_its_making() {
+    as_each_user(|lab| {
+        lab.write("a", "old");
+        lab.commit_all();
+        let session = start(lab, "commands.deny = ['sort']", "");
+        session.sh("echo new >a").ok();
+        session.ask("apply", &["--branch", "work"]).fails(125, "sort");
+        assert_eq!(lab.host("git branch --list work"), "");
+    });
+}

@@ -49,7 +49,7 @@ fn any_other_change_that_matches_is_put_back_and_never_delivered() {
         eventually("the job's end", || session.status()["jobs"] == 0);
         assert_eq!(session.log().last().unwrap()["denials"][0]["subject"], "new/conftest.py");
         session.ask("apply", &["--branch", "work"]).ok();
-        assert_eq!(lab.host("git diff --name-only main work"), "new/kept");
+        assert_eq!(lab.host("git log --format= --name-only main..work"), "new/kept");
         session.ask("apply", &[]).ok();
         assert_eq!(lab.host("find . -name conftest.py; cat new/kept"), "./conftest.py\nx");
     });
@@ -60,5 +60,16 @@ fn a_protected_script_is_still_a_workspace_program() {
     in_each_view(|lab| {
         lab.host("mkdir bin; printf '#!/bin/sh\\necho ran\\n' >bin/ls; chmod +x bin/ls");
         lab.start("commands.workspace = false\nworkspace.protect = ['bin']").exec(&["bin/ls"]).fails(126, "workspace");
+    });
+}
+
+#[test]
+fn a_branch_may_be_named_like_a_protected_folder_but_not_change_one() {
+    in_each_view(|lab| {
+        lab.commit_all();
+        let session = lab.start("workspace.protect = ['tests/']");
+        session.sh("git checkout -qb tests/fix; mkdir tests; echo >tests/a; git add tests; git commit -qm x; git checkout -q main").ok();
+        assert_eq!(session.sh("git log -1 --format=%s tests/fix").ok(), "x");
+        session.ask("apply", &["--branch", "tests/fix"]).fails(1, "tests/a, which is protected");
     });
 }

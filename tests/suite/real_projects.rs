@@ -62,7 +62,7 @@ fn a_published_python_projects_suite_passes_in_a_virtualenv_in_the_source() {
             ". .venv/bin/activate",
             "pytest -q >/tmp/out-$$; tail -1 /tmp/out-$$ | sed 's/ in .*//'; rm /tmp/out-$$",
         );
-        assert!(summary.contains(" passed") && !summary.contains("failed"), "{summary}");
+        assert!(summary.contains(" passed") && !summary.contains(" failed"), "{summary}");
     });
 }
 

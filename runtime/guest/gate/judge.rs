@@ -122,7 +122,11 @@ impl Judge {
             exe: Some(attempt.exe.clone()).filter(|exe| !exe.is_empty()),
             interpreter: attempt.interpreter.clone(),
             counted: self.counted(&attempt).collect(),
-            denial: denial.map(|denial| Denial { subject: crate::text::command_line(argv), ..denial }),
+            denial: denial.map(|denial| Denial {
+                subject: crate::text::command_line(argv),
+                reason: denial.reason.replace("{session}", "SESSION"),
+                ..denial
+            }),
         }
     }
 }

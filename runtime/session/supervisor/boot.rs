@@ -58,11 +58,13 @@ pub fn supervise(launcher: BorrowedFd) -> Result<()> {
         return Ok(());
     };
     let lock = Lock(inbox.take_fd().context("cannot take the session's lock")?.into());
+    let lease = |_| inbox.receive::<()>(&socket).and_then(|_| inbox.take_fd());
+    let leases = (0..launch.lease_locks).map(lease).collect::<std::io::Result<_>>().context("cannot take a lease")?;
     let (tied, report) = (launch.tied, |error| {
         wire::send(&socket, &Reply::Failed(error), &[], &[]).context("cannot reach the launcher")
     });
 
-    let parts = match groundwork.and_then(|groundwork| Parts::build(groundwork, launch, lock, &socket)) {
+    let parts = match groundwork.and_then(|groundwork| Parts::build(groundwork, launch, lock, leases, &socket)) {
         Ok(parts) => parts,
         Err(error) => return report(error),
     };
@@ -143,7 +145,7 @@ async fn serve(
     let _ = std::fs::remove_file(supervisor.session.folder().join("socket"));
     egress.close().await;
     let stopped = supervisor.shut_down().await;
-    supervisor.ceilings.slots.take();
+    supervisor.holdings.take();
     helpers.iter().for_each(tokio::task::JoinHandle::abort);
     supervisor.phase.send_replace(Phase::Stopped(stopped.clone()));
     let _ = tokio::time::timeout(LAST_WORDS, clients.join_all()).await;

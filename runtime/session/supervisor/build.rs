@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use super::state::{Clocks, Phase, Supervisor};
 use crate::egress;
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::{LONGEST_REPORT, Setup};
-use crate::policy::{Account, PROXY_PORT, Policy};
+use crate::policy::{Account, PROXY_PORT, Policy, TASK_PORT};
 use crate::sandbox::{self, Container, Groundwork, Mounted, Plan};
 use crate::session::protocol::{Launch, Private, Reply};
 use crate::session::{Home, Session};
@@ -29,16 +29,19 @@ use crate::trace::{Header, Image, Published, Record, Standing, Start, View, Writ
 use crate::wire::{self, Inbox};
 use crate::workspace::{Patterns, Restorer, Workspace, protect};
 
+/// Where a task's session sees this binary.
+const TASK_PROGRAM: &str = "/run/task/pinfold";
+
 /// What is made before there is an event loop.
 pub struct Parts {
     session: Session,
     launch: Launch,
     policy: Policy,
     trace: Writer,
-    slots: Vec<std::os::unix::net::UnixDatagram>,
+    holdings: Vec<OwnedFd>,
     container: Container,
     guest: UnixStream,
-    /// The proxy's, and then one for each forwarded port.
+    /// The proxy's, a task's, and then one for each forwarded port.
     listeners: Vec<TcpListener>,
     workspace: Workspace,
     protected: Vec<Text>,
@@ -48,12 +51,18 @@ pub struct Parts {
 }
 
 impl Parts {
-    pub fn build(groundwork: Groundwork, launch: Launch, lock: Lock, launcher: &UnixStream) -> Result<Self> {
+    pub fn build(
+        groundwork: Groundwork,
+        launch: Launch,
+        lock: Lock,
+        mut holdings: Vec<OwnedFd>,
+        launcher: &UnixStream,
+    ) -> Result<Self> {
         let header = &launch.header;
         let session = Home::already_open(launch.state.as_path().into()).session_named(header.session.parse()?);
         log_to(&session);
         let policy = header.policy.clone().under(launch.ceilings.clone());
-        let slots = take_slots(&policy.ceilings)?;
+        holdings.extend(take_slots(&policy.ceilings)?.into_iter().map(OwnedFd::from));
         let mut trace = Writer::open(&session.trace_path(), lock)?;
         let (standing, folders, owner) = (trace.progress().standing.clone(), session.folders(), launch.user.owner());
         let reused = reusable_view(&session, &standing);
@@ -63,7 +72,7 @@ impl Parts {
         let image = image_within(header, &policy);
         folders.prepare(&image, owner, launch.has_trust).context("cannot make the session's folders")?;
         let seed = Some(&launch.seed).filter(|_| standing.start.is_none());
-        sandbox::plant_home(&folders.home, seed, image.home.as_path(), &policy.filesystem.home, owner)?;
+        sandbox::plant_home(&folders.home, seed, image.home.as_path(), &policy, owner)?;
 
         let store = session.home.store();
         let plan = Plan {
@@ -77,7 +86,17 @@ impl Parts {
             readonly: policy.workspace.readonly,
             protects: !policy.workspace.protect.is_empty(),
             trust_folder: launch.has_trust.then_some(egress::TRUST_FOLDER),
-            ports: [PROXY_PORT].into_iter().chain(policy.network.forward.iter().map(|forward| forward.port)).collect(),
+            own_program: header
+                .task
+                .as_ref()
+                .map(|_| std::env::current_exe().map(|program| (program, TASK_PROGRAM)))
+                .transpose()
+                .context("cannot find the pinfold binary")?,
+            ports: [PROXY_PORT]
+                .into_iter()
+                .chain(header.task.as_ref().map(|_| TASK_PORT))
+                .chain(policy.network.forward.iter().map(|forward| forward.port))
+                .collect(),
             meters_cpu: policy.budget.capped(&policy.budget_cap()).0.contains_key(&Account::Cpu),
             setup: Setup {
                 session: header.session.clone(),
@@ -127,7 +146,7 @@ impl Parts {
             launch,
             policy,
             trace,
-            slots,
+            holdings,
             container,
             guest,
             listeners,
@@ -144,7 +163,7 @@ impl Parts {
             launch,
             policy,
             trace,
-            slots,
+            holdings,
             container,
             guest,
             listeners,
@@ -153,7 +172,7 @@ impl Parts {
             is_reused,
             private,
         } = self;
-        let Launch { header, user, caller, passed, publish, .. } = launch;
+        let Launch { header, user, caller, passed, publish, leases, only_saves, .. } = launch;
         let (standing, store) = (trace.progress().standing.clone(), workspace.contents().store.clone());
         let disk =
             disk(&session, &header, &policy, container.view, &store, &standing).context("cannot measure the disk")?;
@@ -171,12 +190,16 @@ impl Parts {
             enforcement: container.enforcement.clone(),
             env_passed: passed.into_iter().map(|(name, _)| name).collect(),
             published: published.iter().map(|(_, published)| *published).collect(),
+            leases,
             weakened: weakened.into_iter().collect(),
         };
         let last_connection = trace.progress().last_connection;
         let supervisor = Rc::new(Supervisor {
             guest: Channel::new(guest, Inbox::limited_to(LONGEST_REPORT)).context("cannot listen to the guest")?,
-            ceilings: CeilingWatch::new(&policy.ceilings, slots),
+            ceilings: CeilingWatch::new(&policy.ceilings),
+            holdings: holdings.into(),
+            is_held: false.into(),
+            only_saves,
             notifier: super::notify::Notifier::new(private.environment, &standing.ledger),
             policy: Rc::new(policy).into(),
             session,
@@ -206,6 +229,7 @@ impl Parts {
         }
         supervisor.record(&Record::Start(start))?;
         supervisor.record_ceilings()?;
+        supervisor.hold_for_plan()?;
 
         let egress = egress::Egress::new(
             supervisor.clone(),
@@ -215,6 +239,10 @@ impl Parts {
         )?;
         let mut listeners = listeners.into_iter();
         listeners.next().map(|listener| egress.serve_proxy(listener)).transpose()?;
+        if let Some(listener) = supervisor.header.task.as_ref().and_then(|_| listeners.next()) {
+            let listener = listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
+            tokio::task::spawn_local(supervisor.clone().serve_agent(listener.context("cannot listen to the agent")?));
+        }
         listeners
             .zip(supervisor.policy().network.forward.clone())
             .try_for_each(|(listener, forward)| egress.serve_forward(listener, forward))?;
@@ -291,6 +319,16 @@ fn environment(launch: &Launch, policy: &Policy) -> Vec<Text> {
         ("PINFOLD_SESSION", header.session.as_str().into()),
     ];
     variables.extend(own.map(|(name, value)| (name.into(), value)));
+    if let Some(task) = &header.task {
+        let path = Text([&Text::from(TASK_PROGRAM).parent()[..], b":", &header.image.path].concat());
+        variables.extend([("PATH".into(), path), (crate::session::INSIDE.into(), "1".into())]);
+        let items =
+            launch.leases.iter().filter_map(|lease| policy.pools.get(&lease.pool)?.items.get(lease.item)).flatten();
+        let told = [("PINFOLD_TASK", &task.id), ("PINFOLD_GOAL", &task.goal)]
+            .into_iter()
+            .chain(items.map(|(name, value)| (name.as_str(), value)));
+        variables.extend(told.map(|(name, value)| (name.into(), value.as_str().into())));
+    }
     variables.extend(
         egress::environment(policy, launch.has_trust)
             .into_iter()

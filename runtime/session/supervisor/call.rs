@@ -63,6 +63,9 @@ impl Supervisor {
         let mut workspace = self.settle().await?;
         // Nothing from here on waits, so no other caller can come between the look at the budget and the spending of it.
         self.check_running()?;
+        if let Some(reason) = &self.trace.borrow().progress().standing.task.blocked {
+            return Err(crate::error::Error::new(format!("the task is blocked: {reason}")));
+        }
         self.heed_ceilings(&mut workspace)?;
         self.bound(&mut call);
         call.call = self.trace.borrow().progress().last_call + 1;

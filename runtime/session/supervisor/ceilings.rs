@@ -1,6 +1,5 @@
 //! Keeps a running session within its ceilings, as they are at each call.
 
-use std::cell::RefCell;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -22,13 +21,12 @@ const COUNTING: Duration = Duration::from_secs(10);
 
 pub struct CeilingWatch {
     paths: Vec<Text>,
-    pub slots: RefCell<Vec<UnixDatagram>>,
 }
 
 impl CeilingWatch {
-    pub fn new(ceilings: &[Ceiling], slots: Vec<UnixDatagram>) -> Self {
+    pub fn new(ceilings: &[Ceiling]) -> Self {
         let paths = ceilings.iter().map(|ceiling| ceiling.path.clone()).collect();
-        Self { paths, slots: slots.into() }
+        Self { paths }
     }
 }
 
@@ -43,7 +41,8 @@ impl Supervisor {
         let ceilings = Ceiling::load_all(paths)?;
         let new = Policy::clone(&old).under(ceilings);
         let fixed =
-            fixed_at_start(&old, &new).or((!self.container.limit(&old.limits, &new.limits)).then_some("[limits]"));
+            fixed_at_start(&old, &new, &self.standing().start.map(|start| start.env_passed).unwrap_or_default())
+                .or((!self.container.limit(&old.limits, &new.limits)).then_some("[limits]"));
         if let Some(what) = fixed {
             let (name, reason) = (
                 &self.session.name,
@@ -82,20 +81,13 @@ impl Supervisor {
 }
 
 /// The first thing that has changed and is part of how the container was made.
-fn fixed_at_start(old: &Policy, new: &Policy) -> Option<&'static str> {
+fn fixed_at_start(old: &Policy, new: &Policy, passed: &[String]) -> Option<&'static str> {
     let seen = |policy: &Policy| (policy.workspace.kept_out(), policy.workspace.readonly);
-    let passed = |policy: &Policy| {
-        policy
-            .ceilings
-            .iter()
-            .filter(|ceiling| ceiling.mentions("env.pass"))
-            .map(|ceiling| ceiling.policy.env.pass.clone())
-            .collect::<Vec<_>>()
-    };
     let changes = [
         ("[workspace]", seen(old) != seen(new)),
         ("[filesystem]", (&old.filesystem.read, &old.filesystem.home) != (&new.filesystem.read, &new.filesystem.home)),
-        ("[env] pass", passed(new).iter().any(|list| !passed(old).contains(list))),
+        ("[env] pass", passed.iter().any(|name| old.passes(name) && !new.passes(name))),
+        ("[secrets]", new.secret_files().any(|file| old.secret_files().all(|known| known != file))),
         ("[env] set", old.env.set != new.env.set),
         ("`debug`", old.commands.debug != new.commands.debug),
         ("`strict`", old.limits.strict != new.limits.strict),

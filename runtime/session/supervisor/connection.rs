@@ -105,10 +105,15 @@ impl Supervisor {
                 self.decide(Answered { caller, because: None, ..answered }).map(|()| Reply::Done)?
             }
             Request::Rewind { rewind, via } => Reply::Rewound(self.rewind(rewind, caller(&via)?).await?),
-            Request::RecordApply(apply) => {
+            Request::Amend(record) => {
                 self.check_not_stopped()?;
-                self.record(&Record::Apply(apply))?;
-                self.trace.borrow().sync().context("cannot sync the trace")?;
+                match *record {
+                    Record::Task(record) => self.record_task(record)?,
+                    Record::Apply(_) => self
+                        .record(&record)
+                        .and_then(|()| self.trace.borrow().sync().context("cannot sync the trace"))?,
+                    _ => return Err(Error::new("that record is the supervisor's own to write")),
+                }
                 Reply::Done
             }
             Request::Stop { durably } => {

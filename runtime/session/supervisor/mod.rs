@@ -22,6 +22,7 @@ mod shutdown;
 mod state;
 mod steps;
 mod streams;
+mod task;
 mod watchdog;
 
 pub use boot::supervise;

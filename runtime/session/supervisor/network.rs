@@ -10,8 +10,8 @@ use super::state::Supervisor;
 use crate::egress::Inside;
 use crate::error::Result;
 use crate::guest::protocol::Order;
-use crate::policy::Policy;
-use crate::trace::{CallId, Connection, Peer, Record};
+use crate::policy::{Denial, DenialKind, Policy};
+use crate::trace::{CallId, Connection, Peer, Record, Route};
 
 /// A program that has ended has closed its sockets, and this is how long the proxy may take to notice.
 const CLOSING: Duration = Duration::from_millis(200);
@@ -44,6 +44,12 @@ impl Inside for Supervisor {
     }
 
     fn closed(&self, connection: &Connection) {
+        // The client sees only that its tunnel failed.
+        if let Some(error) = connection.error.as_ref().filter(|_| connection.route == Route::Intercepted) {
+            let denial =
+                Denial::new(DenialKind::Network, connection.target.to_string(), format!("no secret was sent: {error}"));
+            self.note_denial(connection.peer.call, connection.peer.pid.unwrap_or(1), denial);
+        }
         self.note_activity(connection.peer.call);
         let _ = self.record(&Record::Disconnect(connection.clone()));
         self.connections.send_modify(|open| _ = open.remove(&connection.id));

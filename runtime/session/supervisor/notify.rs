@@ -56,23 +56,26 @@ impl Supervisor {
         }
     }
 
+    /// With the environment of whoever started the session.
+    pub fn host_command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        let variables = self
+            .notifier
+            .environment
+            .iter()
+            .map(|(name, value)| (name.as_path().as_os_str(), value.as_path().as_os_str()));
+        command.env_clear().envs(variables).env("PINFOLD_HOME", self.session.home.root());
+        command
+    }
+
     /// The session's own text reaches a hook only on its input and in variables, never in its command.
     pub fn notify(&self, event: &str, message: &str, mut details: serde_json::Value) {
         (details["event"], details["session"], details["message"]) =
             (event.into(), self.session.name.as_str().into(), message.into());
         for hook in self.policy().hooks() {
-            let mut command = Command::new("/bin/sh");
-            let variables = self
-                .notifier
-                .environment
-                .iter()
-                .map(|(name, value)| (name.as_path().as_os_str(), value.as_path().as_os_str()));
-            command
-                .args(["-c", hook])
-                .env_clear()
-                .envs(variables)
-                .env("PINFOLD_HOME", self.session.home.root())
-                .stdout(Stdio::null());
+            let mut command = self.host_command("/bin/sh");
+            self.policy().secret_variables().for_each(|name| _ = command.env_remove(name));
+            command.args(["-c", hook]).stdout(Stdio::null());
             command.envs([
                 ("PINFOLD_EVENT", event),
                 ("PINFOLD_SESSION", self.session.name.as_str()),

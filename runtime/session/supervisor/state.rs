@@ -37,6 +37,11 @@ pub struct Supervisor {
     /// The header's, under the ceilings as they are now.
     pub policy: RefCell<Rc<Policy>>,
     pub ceilings: CeilingWatch,
+    /// Its slots under the ceilings, and its leases. They are given up at the stop.
+    pub holdings: RefCell<Vec<std::os::fd::OwnedFd>>,
+    /// Whether the workspace is read-only for want of an approved plan.
+    pub is_held: Cell<bool>,
+    pub only_saves: bool,
     pub approvals: Approvals,
     pub connections: Connections,
     pub notifier: Notifier,
@@ -172,7 +177,11 @@ impl Supervisor {
     }
 
     pub fn check_running(&self) -> Result<()> {
-        if self.is_running() { Ok(()) } else { Err(self.failure().unwrap_or_else(|| stopped(&self.session.name))) }
+        if self.is_running() && !self.only_saves {
+            Ok(())
+        } else {
+            Err(self.failure().unwrap_or_else(|| stopped(&self.session.name)))
+        }
     }
 
     /// See [`Store::pin`].
@@ -204,7 +213,13 @@ impl Supervisor {
 
     pub fn live(&self, standing: Standing) -> Live {
         let notified = self.workspace.try_lock().map_or(true, |workspace| workspace.is_notified());
-        Live { standing, pid: std::process::id(), jobs: self.jobs.borrow().len(), notified }
+        Live {
+            standing,
+            limits: self.policy().limits,
+            pid: std::process::id(),
+            jobs: self.jobs.borrow().len(),
+            notified,
+        }
     }
 
     pub fn job(&self, call: CallId) -> Option<Rc<Job>> {

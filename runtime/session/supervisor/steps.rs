@@ -82,6 +82,7 @@ impl Supervisor {
             );
             step.denials.push(denial.rule("workspace.protect"));
         }
+        step.denials = step.denials.into_iter().map(|denial| self.policy().blame_ceiling(denial)).collect();
         step.step = self.trace.borrow().progress().standing.step + 1;
         step.changes = checkpoint.changes.iter().map(FileChange::from).collect();
         (step.tree, step.content, step.meters) = (workspace.tree(), workspace.content(), self.meters());

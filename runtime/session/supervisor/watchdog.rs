@@ -48,6 +48,8 @@ impl Supervisor {
             sleep(nap.min(self.time_left().max(Duration::from_millis(1)))).await;
             if let Ok(mut workspace) = self.workspace.try_lock() {
                 workspace.drain_events();
+                // If one can't be read, the last stays in force for jobs, and the next call says why.
+                let _ = self.is_running().then(|| self.heed_ceilings(&mut workspace));
             }
             if watches_memory || meters_cpu || self.is_held_by("processes", Enforcer::Rlimit) {
                 let survey = self

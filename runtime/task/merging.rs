@@ -1,0 +1,75 @@
+//! `batch --apply`: only work that passes together reaches the source.
+
+use super::verify::run_checks;
+use super::{Batch, Outcome};
+use crate::error::{Error, Result};
+use crate::session::{ApplyOptions, Imports, Session, StartOptions};
+use crate::store::Id;
+use crate::trace::Verdict;
+
+impl Batch<'_> {
+    /// Applies the passed tasks in order, leaving out each that conflicts or that breaks a check of another.
+    pub fn apply(&self, outcomes: &mut [Outcome]) -> Result<()> {
+        let passed = outcomes.iter().enumerate().filter(|(_, outcome)| outcome.result == Verdict::Passed);
+        let passed: Vec<_> = passed
+            .map(|(index, outcome)| Ok((index, self.home.session(outcome.session.as_deref().unwrap_or_default())?)))
+            .collect::<Result<_>>()?;
+        let imports = Imports::default();
+        // Usually all of them pass together, which takes one round of checks and not one for each.
+        let mut chosen = passed.clone();
+        if self.check_together(&chosen, &imports).is_err() {
+            chosen.clear();
+            for candidate in passed {
+                let index = candidate.0;
+                let is_needed = |&need: &usize| chosen.iter().any(|(other, _)| *other == need);
+                let has_needs = self.needs[index].iter().all(is_needed);
+                chosen.push(candidate);
+                let checked = if has_needs {
+                    self.check_together(&chosen, &imports)
+                } else {
+                    Err(Error::new("a task that it needs was not applied"))
+                };
+                if let Err(error) = checked {
+                    chosen.pop();
+                    outcomes[index].reasons.push(format!("not applied: {error}"));
+                }
+            }
+        }
+        let options = (self.options)();
+        for (index, session) in chosen {
+            if let Err(error) =
+                session.apply(&ApplyOptions { via: options.via.clone(), ..ApplyOptions::default() }, &options)
+            {
+                // What follows was checked together with this.
+                outcomes[index].reasons.push(format!("not applied, and neither were the tasks after it: {error}"));
+                break;
+            }
+            outcomes[index].applied = true;
+        }
+        Ok(())
+    }
+
+    /// Runs the checks of each task on the source with the work of all of them.
+    fn check_together(&self, tasks: &[(usize, Session)], imports: &Imports) -> Result<()> {
+        let after = tasks.iter().map(|(_, session)| session.clone()).collect();
+        let (options, mut seen) = (
+            StartOptions { after, imports: Some(imports.clone()), ..(self.options)() },
+            std::collections::HashSet::new(),
+        );
+        for (index, session) in tasks.iter().rev() {
+            let task = &self.tasks[*index];
+            if seen.insert(Id::of_value(&(&task.dir, &task.policy, &task.setup, &task.service, &task.check))) {
+                let checks = run_checks(session, &session.header()?, None, &task.check, None, &options)?;
+                if let Some(check) = checks.into_iter().find(|check| check.result != Verdict::Passed) {
+                    return Err(Error::new(format!(
+                        "merged, it fails the check {} of {}: {}",
+                        check.name,
+                        task.id,
+                        check.reason.unwrap_or_default()
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+}

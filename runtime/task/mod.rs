@@ -1,0 +1,16 @@
+//! Tasks: sessions with a contract, whose checks run where the agent can't reach them, alone or in batches.
+
+mod batch;
+mod checks;
+mod handoff;
+mod merging;
+mod prepare;
+mod review;
+mod schedule;
+mod shell;
+mod verify;
+
+pub use batch::{Batch, Outcome};
+pub use handoff::{Handoff, answer, block, claim, handoff, note, submit_plan, waiting};
+pub use prepare::{load_one, prepare};
+pub use verify::{judge, verify};

@@ -1,0 +1,85 @@
+//! What comes before any work: `setup`, the services, and `baseline`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use super::shell::{self, Setback};
+use crate::contract::{self, Contract};
+use crate::error::{Error, Result};
+use crate::policy::Span;
+use crate::session::{CallRequest, Client, Session};
+use crate::trace::{Header, TaskEvent, Verdict};
+
+const READY_WITHIN: Span = Span(Duration::from_secs(60));
+
+/// The task of a file for `--task`.
+pub fn load_one(path: &Path) -> Result<Contract> {
+    let tasks = <[Contract; 1]>::try_from(contract::load(path)?);
+    tasks.map(|[task]| task).map_err(|tasks| {
+        Error::new(format!("--task takes a file with one task, and this has {}", tasks.len()))
+            .hint("`pinfold batch` runs many")
+    })
+}
+
+/// Makes a session that has just been started, forked or resumed ready for work. If it can't be, it is
+/// blocked and stopped. `has_new_home` says whether the services need their `init`.
+pub fn prepare(session: &Session, header: &Header, client: &mut Client, has_new_home: bool) -> Result<()> {
+    let Some(contract) = &header.task else { return Ok(()) };
+    let is_prepared = session.standing()?.task.is_prepared;
+    let mut setback = if is_prepared {
+        start_services(client, contract, has_new_home)?
+    } else {
+        set_up(client, contract, has_new_home)?
+    };
+    if setback.is_none() && !is_prepared {
+        setback = baseline(client, contract)?
+            .filter(|setback| !contract.repairs_baseline || setback.verdict == Verdict::Blocked);
+    }
+    let Some(Setback { reason, output, .. }) = setback else {
+        return if is_prepared { Ok(()) } else { session.record_task(TaskEvent::Prepared, "task") };
+    };
+    super::block(session, &reason, "task")?;
+    let name = session.name();
+    let hint =
+        format!("`pinfold log {name}` has the steps. If a red baseline is the job, set `repairs_baseline = true`");
+    Err(Error::declined(format!("{name} is blocked: {reason}\n{output}").trim_end()).hint(hint))
+}
+
+pub(super) fn set_up(client: &mut Client, contract: &Contract, with_init: bool) -> Result<Option<Setback>> {
+    optional(client, contract.setup.as_ref(), "setup")?
+        .map_or_else(|| start_services(client, contract, with_init), |setback| Ok(Some(setback)))
+}
+
+pub(super) fn baseline(client: &mut Client, contract: &Contract) -> Result<Option<Setback>> {
+    optional(client, contract.baseline.as_ref(), "the baseline is red")
+}
+
+fn start_services(client: &mut Client, contract: &Contract, with_init: bool) -> Result<Option<Setback>> {
+    for service in &contract.service {
+        let what = format!("the service {} is missing", service.name);
+        let mut setback = optional(client, service.init.as_ref().filter(|_| with_init), &what)?;
+        if setback.is_none() {
+            let started = shell::run(client, CallRequest { background: true, ..shell::request(&service.run, None) })?;
+            setback = started.setback().map(|setback| setback.of(&what));
+        }
+        if let Some(ready) = service.ready.as_ref().filter(|_| setback.is_none()) {
+            // One call, however long the wait.
+            let wait = shell::request(
+                &format!("until ({ready}\n); do sleep 0.05; done"),
+                service.timeout.or(Some(READY_WITHIN)),
+            );
+            setback = shell::run(client, wait)?
+                .setback()
+                .map(|setback| setback.of(&format!("the service {} did not become ready", service.name)));
+        }
+        if let Some(setback) = setback {
+            return Ok(Some(Setback { verdict: Verdict::Blocked, ..setback }));
+        }
+    }
+    Ok(None)
+}
+
+fn optional(client: &mut Client, script: Option<&String>, what: &str) -> Result<Option<Setback>> {
+    let ran = script.map(|script| shell::run(client, shell::request(script, None))).transpose()?;
+    Ok(ran.and_then(|ran| ran.setback()).map(|setback| setback.of(what)))
+}

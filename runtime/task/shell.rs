@@ -1,0 +1,58 @@
+//! Running one of a contract's commands, and telling a failure from a command that could not run.
+
+use crate::error::Result;
+use crate::policy::{DenialKind, Span};
+use crate::session::{Answer, CallRequest, Client};
+use crate::trace::{Outcome, Verdict};
+
+/// How much of the end of a command's output is kept with its result.
+const TAIL: usize = 2000;
+
+pub struct Ran {
+    pub answer: Answer,
+    pub stdout: String,
+    pub tail: String,
+}
+
+/// Why something did not pass.
+#[derive(Clone)]
+pub struct Setback {
+    pub verdict: Verdict,
+    pub reason: String,
+    pub output: String,
+}
+
+pub fn request(script: &str, timeout: Option<Span>) -> CallRequest {
+    CallRequest { timeout, via: "task".into(), ..CallRequest::exec(["sh", "-c", script]) }
+}
+
+pub fn run(client: &mut Client, request: CallRequest) -> Result<Ran> {
+    let (answer, streams) = client.call(request, &[])?;
+    let tail =
+        streams.iter().map(|bytes| String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(TAIL)..])).collect();
+    Ok(Ran { answer, stdout: String::from_utf8_lossy(&streams[0]).into_owned(), tail })
+}
+
+impl Ran {
+    pub fn setback(&self) -> Option<Setback> {
+        let (ending, denials) = (self.answer.ending, &self.answer.denials);
+        let code = ending.exit_code.filter(|&code| code != 0)?;
+        // A test may well provoke a refused command and then fail for reasons of its own.
+        let refusal = denials
+            .iter()
+            .find(|denial| denial.kind == DenialKind::Network || code == 126 || ending.outcome == Outcome::OverBudget);
+        let (verdict, reason) = match (refusal, denials.iter().find(|denial| denial.kind == DenialKind::Limit)) {
+            (Some(denial), _) => (Verdict::Blocked, format!("{} was refused: {}", denial.subject, denial.reason)),
+            _ if ending.outcome == Outcome::Interrupted => (Verdict::Blocked, "it was interrupted".into()),
+            (_, Some(limit)) => (Verdict::Failed, limit.reason.clone()),
+            _ => (Verdict::Failed, format!("it exited with {code}")),
+        };
+        Some(Setback { verdict, reason, output: self.tail.clone() })
+    }
+}
+
+impl Setback {
+    pub fn of(self, what: &str) -> Self {
+        Self { reason: format!("{what}: {}", self.reason), ..self }
+    }
+}

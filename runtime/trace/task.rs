@@ -1,0 +1,153 @@
+//! The records of a task, and where they leave it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Caller;
+use crate::store::Id;
+use crate::text::Text;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum TaskEvent {
+    /// `setup` and `baseline` have run, and work may begin.
+    Prepared,
+    Note {
+        kind: String,
+        text: String,
+    },
+    /// Features are numbered from 1.
+    Claim {
+        feature: usize,
+        step: u64,
+    },
+    Plan {
+        text: String,
+    },
+    PlanAnswered {
+        approved: bool,
+        user: String,
+        note: Option<String>,
+    },
+    /// A person has accepted these changes to how tests run.
+    HarnessApproved {
+        digest: Id,
+        user: String,
+    },
+    Blocked {
+        reason: String,
+    },
+    Verified(Verification),
+    /// One run of the agent, by `batch`. `failure` is the same for the same failure.
+    Attempted {
+        failure: Option<Id>,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TaskRecord {
+    pub caller: Caller,
+    #[serde(flatten)]
+    pub event: TaskEvent,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Verification {
+    /// Of the delivery that was checked.
+    pub digest: Id,
+    pub step: u64,
+    pub checks: Vec<Checked>,
+    pub out_of_scope: Vec<Text>,
+    /// Changed files that decide how tests run.
+    pub harness: Vec<Text>,
+    pub harness_digest: Id,
+    /// What a reviewer should look at.
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Checked {
+    pub name: String,
+    pub result: Verdict,
+    pub reason: Option<String>,
+    /// The median of what it printed, if it has a bound.
+    pub value: Option<f64>,
+    /// The end of it.
+    pub output: String,
+    pub artifacts: Vec<Artifact>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Artifact {
+    /// The copy in the session's folder.
+    pub path: Text,
+    pub hash: Id,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Finding {
+    pub kind: String,
+    pub path: Text,
+    pub line: Option<String>,
+}
+
+/// From the best to the worst.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Passed,
+    #[default]
+    Unverified,
+    Blocked,
+    Failed,
+}
+
+/// One item of a pool, which a session has to itself while it runs.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Lease {
+    pub pool: String,
+    pub item: usize,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct TaskState {
+    pub is_prepared: bool,
+    pub plan: Option<String>,
+    /// `None` while the plan waits for a person.
+    pub plan_approved: Option<bool>,
+    pub harness_approved: Option<Id>,
+    /// Until the session is next resumed.
+    pub blocked: Option<String>,
+    pub verification: Option<Verification>,
+    /// The step that each claimed feature cites, by its number as text.
+    pub claims: BTreeMap<String, u64>,
+    /// How each attempt failed.
+    pub attempts: Vec<Option<Id>>,
+}
+
+impl TaskState {
+    pub(super) fn apply(&mut self, event: &TaskEvent) {
+        match event {
+            TaskEvent::Prepared => self.is_prepared = true,
+            TaskEvent::Note { .. } => {}
+            TaskEvent::Claim { feature, step } => _ = self.claims.insert(feature.to_string(), *step),
+            TaskEvent::Plan { text } => (self.plan, self.plan_approved) = (Some(text.clone()), None),
+            TaskEvent::PlanAnswered { approved, .. } => self.plan_approved = Some(*approved),
+            TaskEvent::HarnessApproved { digest, .. } => self.harness_approved = Some(*digest),
+            TaskEvent::Blocked { reason } => self.blocked = Some(reason.clone()),
+            TaskEvent::Verified(verification) => self.verification = Some(verification.clone()),
+            TaskEvent::Attempted { failure } => self.attempts.push(*failure),
+        }
+    }
+
+    pub fn plan_waits(&self) -> bool {
+        self.plan.is_some() && self.plan_approved.is_none()
+    }
+
+    pub fn harness_waits(&self) -> Option<&Verification> {
+        self.verification
+            .as_ref()
+            .filter(|last| !last.harness.is_empty() && self.harness_approved != Some(last.harness_digest))
+    }
+}

@@ -1,0 +1,205 @@
+//! `pinfold batch`.
+
+use serde_json::{Value, json};
+
+use crate::lab::{Lab, Ran, as_each_user, eventually, signal};
+use crate::tasks::{UNIT, project};
+
+const BATCH: [&str; 3] = ["batch", "--json", "../tasks.toml"];
+
+fn write(lab: &Lab, text: &str) {
+    lab.write("../tasks.toml", &format!("[defaults]\ndir = 'source'\n{text}"));
+}
+
+fn batch(lab: &Lab, options: &[&str]) -> Value {
+    let ran = lab.pinfold(&[&BATCH, options].concat());
+    assert_eq!(ran.code == 0, ran.json()["passed"] == true, "{ran:?}");
+    println!("{}", ran.out);
+    ran.json()
+}
+
+fn column(report: &Value, key: &str) -> Value {
+    report["tasks"].as_array().unwrap().iter().map(|task| task[key].clone()).collect()
+}
+
+#[test]
+fn failures_are_handed_back_and_retries_are_bounded() {
+    as_each_user(|lab| {
+        project(lab);
+        lab.policy("notify.command = 'echo $PINFOLD_EVENT $PINFOLD_SESSION >>~/heard'\nbudget.calls = 20");
+        let tasks = r#"attempts = 4
+            policy = 'policy.toml'
+            [[task]]
+            id = 'learns'
+            run = 'case "$PINFOLD_FAILURES" in *"wrong answer"*) echo 42 >src/answer; esac'
+            [[task]]
+            id = 'repeats'
+            run = 'true'
+            [[task]]
+            id = 'flails'
+            run = 'mktemp src/XXXXXXXX; ls src >>tests/run.sh; sed -i "1i ls src" tests/run.sh'
+            [[task]]
+            id = 'runs-away'
+            run = 'while :; do sh -c true; done'
+            [[task]]
+            id = 'stuck'
+            run = 'pinfold block "no test account"; echo 42 >src/answer'
+            [[task]]
+            id = 'later'
+            needs = ['stuck']
+            [[task]]
+            id = 'unchecked'
+            check = []"#;
+        write(lab, &format!("{UNIT}{tasks}"));
+        let report = batch(lab, &["--junit", "../junit.xml"]);
+        assert_eq!(
+            column(&report, "result"),
+            json!(["passed", "failed", "failed", "failed", "blocked", "blocked", "unverified"])
+        );
+        assert_eq!(column(&report, "attempts"), json!([2, 2, 4, 1, 0, 0, 1]));
+        eventually("the hook", || lab.host("cat ~/heard").contains("blocked stuck"));
+        assert_eq!(lab.host("python3 -c 'import xml.etree.ElementTree as x; print(*(len(x.parse(\"../junit.xml\").findall(\"*/\" + tag)) for tag in (\"failure\", \"error\", \"skipped\")))'"), "3 2 1");
+    });
+}
+
+#[test]
+fn a_task_runs_once_however_often_the_file_is_run_and_again_when_it_changes() {
+    as_each_user(|lab| {
+        project(lab);
+        let tasks = |last: &str| {
+            format!("{UNIT}run = 'echo 42 >src/answer'\n[[task]]\nid = 'quick'\n[[task]]\nid = 'slow'\nrun = '{last}'")
+        };
+        write(lab, &tasks("test -e ~/began || { touch ~/began; sleep 99; }; echo 42 >src/answer"));
+        let first = lab.pinfold_command(&BATCH).args(["-j", "1"]).spawn().unwrap();
+        lab.session("slow").wait_for_process("sleep");
+        signal(first.id(), rustix::process::Signal::KILL);
+        Ran::of(first);
+        let reports = std::thread::scope(|scope| {
+            [(); 3].map(|()| scope.spawn(|| batch(lab, &[]))).map(|run| run.join().unwrap())
+        });
+        assert!(reports.iter().all(|report| report["passed"] == true));
+        let runs = |name: &str| lab.session(name).log().iter().filter(|step| step["tool"] == "agent").count();
+        assert_eq!((runs("quick"), runs("slow")), (1, 2));
+
+        write(lab, &tasks("echo 41 >src/answer"));
+        let report = batch(lab, &[]);
+        assert_eq!(
+            (column(&report, "earlier"), column(&report, "result")),
+            (json!([true, false]), json!(["passed", "failed"]))
+        );
+        assert_eq!(lab.session("slow").changed(), "M src/answer");
+    });
+}
+
+#[test]
+fn apply_leaves_out_work_that_passes_only_alone() {
+    as_each_user(|lab| {
+        project(lab);
+        let task = |id: &str, run: &str, check: &str| {
+            format!("[[task]]\nid = '{id}'\nrun = '{run}'\ncheck = [{{ name = 'c', run = '{check}' }}]\n")
+        };
+        write(
+            lab,
+            &[
+                task("a", "touch a", "test ! -e b"),
+                task("b", "touch b", "true"),
+                task("c", "echo c >a", "true"),
+                task("d", "cp a d", "test -e d") + "needs = ['a']",
+            ]
+            .concat(),
+        );
+        for _ in 0..2 {
+            let report = batch(lab, &["--apply"]);
+            assert_eq!(
+                (&report["passed"], column(&report, "applied")),
+                (&json!(false), json!([true, false, false, true]))
+            );
+            assert_eq!(lab.host("git status --short"), "?? a\n?? d");
+        }
+    });
+}
+
+#[test]
+fn a_bad_file_starts_nothing() {
+    as_each_user(|lab| {
+        for (second, message) in [
+            ("id = 'a'", "tasks.toml:5: the id `a` is used twice"),
+            ("id = 'b'\nneeds = ['aa']", "the nearest is `a`"),
+            ("id = 'b'\nneeds = ['b']", "cycle"),
+            ("id = 'b'\nleases = ['phones']", "no [pools.phones]"),
+            ("id = 'b'\nscop = []", "tasks.toml:7: unknown key `scop`"),
+            ("id = '../b'", "../b"),
+        ] {
+            write(lab, &format!("[[task]]\nid = 'a'\n[[task]]\n{second}"));
+            lab.pinfold(&BATCH).fails(125, message);
+        }
+        assert_eq!(lab.host("ls \"$PINFOLD_HOME/sessions\""), "");
+    });
+}
+
+#[test]
+fn the_example_passes() {
+    as_each_user(|lab| {
+        for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/batch")).unwrap().flatten() {
+            lab.write(file.file_name().to_str().unwrap(), &std::fs::read_to_string(file.path()).unwrap());
+        }
+        assert!(
+            lab.pinfold(&["batch", "tasks.toml", "--apply"]).ok().contains("example-perimeter, 2 attempts, applied")
+        );
+        lab.host("python3 -B -m unittest");
+    });
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn sixteen_tasks_with_a_database_and_a_server_each_share_three_accounts() {
+    as_each_user(|lab| {
+        let bin = lab.host("ls -d /usr/lib/postgresql/*/bin | tail -1");
+        lab.write("done", &(1..=16).map(|n| format!("task {n}: open\n\n")).collect::<String>());
+        lab.commit_all();
+        lab.policy("pools.accounts.items = [{ ACCOUNT = 'u1' }, { ACCOUNT = 'u2' }, { ACCOUNT = 'u3' }]");
+        let defaults = format!(
+            r#"policy = 'policy.toml'
+            leases = ['accounts']
+            run = '''set -e; psql -h localhost postgres -c 'create table mine (x int)'; curl -fs localhost:3000; sed -i "s/^task $PINFOLD_TASK: open/task $PINFOLD_TASK: $ACCOUNT/" done'''
+            check = [{{ name = 'fresh', run = '''psql -h localhost postgres -c 'create table mine (x int)' && grep "^task $PINFOLD_TASK: u" done''' }}]
+            service = [
+                {{ name = 'db', init = '{bin}/initdb -N ~/db', run = '{bin}/postgres -F -D ~/db -k /tmp', ready = 'pg_isready -h localhost' }},
+                {{ name = 'web', run = 'python3 -m http.server -b 127.0.0.1 3000', ready = 'curl -fs localhost:3000' }}]
+            "#
+        );
+        write(lab, &(defaults + &(1..=16).map(|n| format!("[[task]]\nid = '{n}'\n")).collect::<String>()));
+        assert_eq!(batch(lab, &["-j", "16", "--apply"])["passed"], true);
+        assert_eq!(lab.host("grep -c ': u[123]$' done"), "16");
+        let mut loans: Vec<_> = (1..=16)
+            .map(|n| {
+                let [start, stop] = ["start", "stop"]
+                    .map(|kind| lab.trace(&n.to_string()).into_iter().find(|record| record["type"] == kind).unwrap());
+                [&start["leases"][0]["item"], &start["time"], &stop["time"]].map(Value::to_string)
+            })
+            .collect();
+        loans.sort();
+        assert!(loans.windows(2).all(|pair| pair[0][0] != pair[1][0] || pair[0][2] < pair[1][1]), "{loans:?}");
+        assert_eq!((&*loans[0][0], &*loans[15][0]), ("0", "2"));
+    });
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_check_drives_a_browser_and_keeps_its_screenshot() {
+    as_each_user(|lab| {
+        lab.write("index.html", "<h1>hello</h1>");
+        lab.policy("commands.allow = ['chromium', '/usr/lib/chromium/*']");
+        let task = "[[task]]\nid = 'page'\npolicy = 'policy.toml'\nrun = 'echo planted >planted.png'
+            service = [{ name = 'web', run = 'python3 -m http.server -b 127.0.0.1 3000', ready = 'curl -fs localhost:3000' }]
+            check = [{ name = 'shot', run = 'chromium --headless --no-sandbox --screenshot=shot.png http://localhost:3000', artifacts = ['*.png'], timeout = '2m' }]";
+        write(lab, task);
+        batch(lab, &[]);
+        let judgement = lab.session("page").ask("verify", &["--status", "--json"]).json();
+        let [artifact] = &judgement["checks"][0]["artifacts"].as_array().unwrap()[..] else { panic!("{judgement}") };
+        assert!(
+            judgement["passed"] == true
+                && std::fs::read(artifact["path"].as_str().unwrap()).unwrap().starts_with(b"\x89PNG")
+        );
+    });
+}
