@@ -1,7 +1,7 @@
 //! `pinfold` inside a task's session, and the process outside that answers it. Only a [`Verb`] can cross.
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, Shutdown, TcpStream};
+use std::net::{Ipv4Addr, TcpStream};
 
 use clap::Parser;
 
@@ -28,7 +28,6 @@ impl Inside {
         let mut answer = Vec::new();
         let asked = TcpStream::connect((Ipv4Addr::LOCALHOST, TASK_PORT)).and_then(|mut stream| {
             stream.write_all(&serde_json::to_vec(&self.verb)?)?;
-            stream.shutdown(Shutdown::Write)?;
             stream.read_to_end(&mut answer)
         });
         asked.context("cannot reach the session's supervisor")?;
@@ -40,8 +39,9 @@ impl Inside {
 
 /// The request is on standard input, and is not to be trusted.
 pub fn answer(session: &str) {
-    let verb = serde_json::from_reader(std::io::BufReader::new(std::io::stdin().take(LONGEST_REQUEST)))
-        .context("cannot read the request");
+    let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
+    let mut input = serde_json::Deserializer::from_reader(std::io::stdin().take(LONGEST_REQUEST));
+    let verb = serde::Deserialize::deserialize(&mut input).context("cannot read the request");
     let said = verb.and_then(|verb: Verb| verb.carry_out(&Home::from_env()?.session(session)?, "agent"));
     let _ = serde_json::to_vec(&said)
         .map(|answer| std::io::stdout().write_all(&answer).and_then(|()| std::io::stdout().flush()));

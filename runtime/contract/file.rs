@@ -98,6 +98,10 @@ fn resolve(mut task: Contract, folder: &Path) -> Result<Contract, String> {
         return Err(format!("`{}` is named twice", name.1));
     }
     for check in &task.check {
+        if matches!((&check.min, &check.max), (Some(Bound::Absolute(least)), Some(Bound::Absolute(most))) if least > most)
+        {
+            return Err(format!("the check `{}` can never pass: its `min` is above its `max`", check.name));
+        }
         if check.run.trim().is_empty() {
             return Err(format!("the check `{}` has nothing to run", check.name));
         }

@@ -15,6 +15,8 @@ use crate::trace::{Connection, Peer, Route};
 
 /// For each listener. Further clients wait their turn.
 const MOST_CONNECTIONS: usize = 256;
+/// Clients are always on loopback, where a larger buffer only lets the data go cold.
+const SEND_BUFFER: usize = 256 << 10;
 
 impl<I: Inside> Egress<I> {
     pub fn serve_proxy(self: &Rc<Self>, listener: std::net::TcpListener) -> Result<()> {
@@ -72,6 +74,9 @@ impl<I: Inside> Egress<I> {
                     continue;
                 };
                 let _ = client.set_nodelay(true);
+                // Loopback has no congestion, and the pacing of other algorithms costs CPU time.
+                let _ = rustix::net::sockopt::set_tcp_congestion(&client, "reno");
+                let _ = rustix::net::sockopt::set_socket_send_buffer_size(&client, SEND_BUFFER);
                 let served = serve(this.clone(), client, address.port());
                 this.spawn(async move {
                     served.await;

@@ -64,10 +64,11 @@ impl Session {
         self.home.settle(&journal)?;
         let contents = self.contents(&header)?;
         let (store, _pin) = (&contents.store, contents.store.pin().with_context(step)?);
-        let mut standing = self.finished(&header, self.standing()?, options)?;
+        let mut standing = self.standing()?;
         if options.again {
             standing.applied = header.tree;
         }
+        let standing = self.finished(&header, standing, options, true)?;
         let delivery = self.chosen_delivery(&header, standing.applied, &standing, options)?;
         let (from, to) =
             (store.root_of(standing.applied).with_context(step)?, store.root_of(standing.tree).with_context(step)?);

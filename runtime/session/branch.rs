@@ -52,7 +52,7 @@ impl Session {
     pub fn apply_to_branch(&self, branch: &str, options: &ApplyOptions, start: &StartOptions) -> Result<Applied> {
         self.save(start)?;
         let (header, _pin) = (self.header()?, self.home.store().pin().context("cannot lock the store")?);
-        let standing = self.finished(&header, self.standing()?, options)?;
+        let standing = self.finished(&header, self.standing()?, options, false)?;
         let source = header.source.as_path();
         if Repository::at(source).is_none() {
             return Err(Error::new(format!("{} is not a git repository, so it has no branches", header.source))
@@ -64,7 +64,9 @@ impl Session {
             return Err(Error::new(format!("`{branch}` can't be the name of a branch")));
         }
         let contents = self.contents(&header)?;
-        let mut delivery = self.chosen_delivery(&header, header.tree, &standing, options)?;
+        // A task was checked with the work of those that it needs.
+        let from = if header.after.is_empty() { header.tree } else { header.base.tree };
+        let mut delivery = self.chosen_delivery(&header, from, &standing, options)?;
         let nested = delivery
             .changes
             .extract_if(.., |change| is_in_nested_repository(&contents, standing.tree, change))

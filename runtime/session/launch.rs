@@ -1,17 +1,15 @@
 //! Starting and resuming a session, from the caller's side.
 
-use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use super::bounds;
 use super::protocol::{Launch, Private};
 use super::stored::Access;
-use super::{Client, Home, Session, SessionName};
-use crate::contract::Contract;
+use super::{Client, Home, Session, SessionName, StartOptions};
 use crate::egress;
 use crate::error::{Context, Error, Result};
 use crate::policy::{Ceiling, Policy};
@@ -21,7 +19,7 @@ use crate::sys::fs;
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, CloneFlags};
 use crate::text::Text;
-use crate::trace::{self, Caller, Header, Lease, LeftOut, Published, Standing, View, Writer};
+use crate::trace::{self, Caller, Header, LeftOut, Standing, Writer};
 use crate::wire;
 use crate::workspace::{self, Source, git};
 
@@ -32,84 +30,6 @@ pub const SUPERVISE: &str = "__supervise";
 pub const ASKED: &str = "__asked";
 /// The variable that tells the binary that it is inside a task's session.
 pub const INSIDE: &str = "PINFOLD_INSIDE";
-
-/// Bases that several starts share, so that each source is scanned once.
-pub type Imports = Arc<Mutex<HashMap<Id, (Base, LeftOut)>>>;
-
-pub struct StartOptions {
-    /// The `pinfold` binary. With `None`, the supervisor is a fork of this process, which is quicker.
-    /// That needs a process with one thread and no secrets in its memory.
-    pub program: Option<PathBuf>,
-    pub name: Option<SessionName>,
-    /// Where commands start. `None` is the current folder, or for a session begun from another, that one's.
-    pub dir: Option<PathBuf>,
-    /// A built-in name or a file.
-    pub policy: String,
-    /// Rules to allow on top of the policy.
-    pub allow: Vec<String>,
-    /// Hosts to allow on top of the policy.
-    pub allow_hosts: Vec<String>,
-    pub publish: Vec<Published>,
-    pub labels: BTreeMap<String, String>,
-    /// `None` is an overlay where the file system can hold one.
-    pub view: Option<View>,
-    /// Whether the session stops when the client that started it goes away.
-    pub tied: bool,
-    /// The interface that is starting it, for the trace.
-    pub via: String,
-    /// Hears how many of how many files have been imported.
-    pub progress: Box<dyn Fn(u64, u64) + Sync>,
-    /// Hears the name of a pool that keeps the start waiting.
-    pub waiting: fn(&str),
-    /// Set it with [`Self::for_task`], and then call [`crate::task::prepare`] on the session.
-    pub task: Option<Contract>,
-    /// Sessions whose work is merged into step 0.
-    pub after: Vec<Session>,
-    pub imports: Option<Imports>,
-    /// Leases that another session holds for this one.
-    pub borrowed: Option<Vec<Lease>>,
-    /// The session is to take no call, and so needs no secret, port or lease.
-    pub only_saves: bool,
-}
-
-impl StartOptions {
-    pub fn new(program: impl Into<PathBuf>) -> Self {
-        Self {
-            program: Some(program.into()),
-            name: None,
-            dir: None,
-            policy: "default".into(),
-            allow: Vec::new(),
-            allow_hosts: Vec::new(),
-            publish: Vec::new(),
-            labels: BTreeMap::new(),
-            view: None,
-            tied: false,
-            via: "library".into(),
-            progress: Box::new(|_, _| {}),
-            waiting: |_| {},
-            task: None,
-            after: Vec::new(),
-            imports: None,
-            borrowed: None,
-            only_saves: false,
-        }
-    }
-
-    /// With the task's folder and policy.
-    pub fn for_task(self, task: Contract) -> Self {
-        Self { dir: Some(task.dir.clone().into()), policy: task.policy.clone(), task: Some(task), ..self }
-    }
-
-    /// Under the ceilings, with those of the session that it begins from.
-    pub(crate) fn load_policy(&self, earlier: Option<&Standing>) -> Result<Policy> {
-        let mut policy = Policy::load(&self.policy)?;
-        self.allow.iter().try_for_each(|rule| policy.allow(rule, "--allow"))?;
-        self.allow_hosts.iter().try_for_each(|host| policy.allow_host(host))?;
-        self.task.iter().try_for_each(|task| bounds::bind_to_task(&mut policy, task))?;
-        Ok(policy.under(bounds::ceilings(earlier)?))
-    }
-}
 
 pub struct Started {
     pub session: Session,
@@ -155,7 +75,8 @@ impl Home {
             commit: git::Repository::at(&source.root).and_then(|repository| repository.commit()),
             labels: options.labels.clone(),
             image: sandbox::host_image(&home, &source.root, self.root(), &policy)?,
-            tree: self.combined(&base, &source.root, &options.after)?,
+            tree: self.combined(&base, &source.root, &options.after, true)?,
+            after: options.after.iter().map(|need| need.name.to_string()).collect(),
             task: options.task.clone(),
             source: source.root.into(),
             cwd: source.cwd.into(),
@@ -270,7 +191,9 @@ impl Session {
         self.features(&header)?;
         let egress = if options.only_saves { Default::default() } else { egress::Settings::gather(&policy)? };
         let wanted = header.task.as_ref().filter(|_| options.borrowed.is_none()).map_or(&[][..], |task| &task.leases);
-        let (leases, locks): (Vec<_>, Vec<_>) = self.home.lease(&policy, wanted, &options.waiting)?.into_iter().unzip();
+        let (leases, mut locks): (Vec<_>, Vec<_>) =
+            self.home.lease(&policy, wanted, &options.waiting)?.into_iter().unzip();
+        options.borrowed.iter().flatten().try_for_each(|lease| self.home.borrow(lease).map(|lock| locks.push(lock)))?;
         // A hook can come with a later ceiling.
         let may_notify = header.task.is_some() || policy.notify.is_some() || !policy.ceilings.is_empty();
         let environment =

@@ -16,6 +16,12 @@ use crate::trace::Lease;
 const LONGEST_NAP: Duration = Duration::from_millis(50);
 
 impl Home {
+    /// Keeps an item from being lent again, even if the session that has it stops.
+    pub(super) fn borrow(&self, lease: &Lease) -> Result<Lock> {
+        Lock::take(&self.root().join(format!("pools/{}/{}.borrowed", lease.pool, lease.item)))
+            .context("cannot share a lease")
+    }
+
     /// Waits for one item of each pool. Everyone takes pools in the same order, so there is no deadlock.
     pub(super) fn lease(
         &self,
@@ -61,7 +67,9 @@ fn take(folder: &Path, items: usize, waiting: impl FnOnce()) -> io::Result<(usiz
         let mut ahead = std::fs::read_dir(&queue)?.flatten().map(|entry| entry.path()).filter(|other| *other < ticket);
         if ahead.all(|other| !Lock::is_held(&other) && fs::remove_path(&other).is_ok()) {
             for item in 0..items {
-                if let Some(lock) = Lock::try_take(&folder.join(item.to_string()))? {
+                if let Some(lock) = Lock::try_take(&folder.join(item.to_string()))?
+                    && !Lock::is_held(&folder.join(format!("{item}.borrowed")))
+                {
                     return std::fs::remove_file(ticket).map(|()| (item, lock));
                 }
             }

@@ -58,7 +58,7 @@ impl Session {
             None => {
                 (header.base, header.left_out) =
                     self.home.import(header.source.as_path(), &header.policy, &User::current()?, options)?;
-                header.tree = self.home.combined(&header.base, header.source.as_path(), &options.after)?;
+                header.tree = self.home.combined(&header.base, header.source.as_path(), &options.after, false)?;
             }
         }
         let claim = self.home.claim(None, "scratch")?;
@@ -69,6 +69,7 @@ impl Session {
         header.task.iter_mut().for_each(|task| task.features = None);
         // A running session would otherwise wait for its own lease.
         let borrowed = live.and(standing.start.as_ref()).map(|start| start.leases.clone());
+        let is_borrower = borrowed.as_ref().is_some_and(|leases| !leases.is_empty());
         let options = StartOptions {
             tied: true,
             via: options.via.clone(),
@@ -76,17 +77,24 @@ impl Session {
             borrowed,
             ..StartOptions::new("")
         };
-        claim.launch(supervisor, header, bounds::ceilings(Some(&standing))?, User::current()?, &options)
+        let started =
+            claim.launch(supervisor, header, bounds::ceilings(Some(&standing))?, User::current()?, &options)?;
+        if is_borrower {
+            self.connect().inspect_err(|_| drop(started.session.remove(true)))?;
+        }
+        Ok(started)
     }
 }
 
 impl super::Home {
     /// The base with the work of each of `sessions` merged in, in order. Work on another source is passed over.
+    /// Without `with_applied`, it is what applying them now would give.
     pub(super) fn combined(
         &self,
         base: &crate::store::Base,
         source: &std::path::Path,
         sessions: &[Session],
+        with_applied: bool,
     ) -> Result<TreeId> {
         sessions.iter().try_fold(base.tree, |tree, session| {
             let (header, target) =
@@ -94,10 +102,10 @@ impl super::Home {
             if header.source.as_path() != source {
                 return Ok(tree);
             }
-            // What has been applied is in the source, and so in any base that was imported since.
             let standing = session.standing()?;
-            let from = if header.base.tree == base.tree { header.tree } else { standing.applied };
-            session.delivered_onto(&header, [from, standing.tree], &target, tree)
+            let since = |from| session.delivered_onto(&header, [from, standing.tree], &target, tree);
+            // The source may have lost what was applied, or have moved on from it.
+            if with_applied { since(header.tree).or_else(|_| since(standing.applied)) } else { since(standing.applied) }
         })
     }
 }

@@ -101,7 +101,11 @@ impl Session {
             .chain(verification.checks.iter().map(|check| check.result))
             .max()
             .unwrap_or_default();
-        let result = if task.blocked.is_some() { Verdict::Blocked } else { worst };
+        let result = if task.blocked.is_some() || (header.is_planning(task) && task.plan_waits()) {
+            Verdict::Blocked
+        } else {
+            worst
+        };
         let reasons = task.blocked.iter().cloned().chain(reasons.into_iter().map(|(_, reason)| reason)).collect();
 
         let mut features = self.features(header)?.map(|(_, _, features)| features).unwrap_or_default();
@@ -149,13 +153,29 @@ impl Session {
     }
 
     /// Refuses a task that has not passed, short of `force`. Returns `standing` with `passes` written into its tree.
-    pub(super) fn finished(&self, header: &Header, standing: Standing, options: &ApplyOptions) -> Result<Standing> {
+    pub(super) fn finished(
+        &self,
+        header: &Header,
+        mut standing: Standing,
+        options: &ApplyOptions,
+        to_source: bool,
+    ) -> Result<Standing> {
         if header.task.is_none() {
             return Ok(standing);
         }
-        let Judgement { mut reasons, features, .. } = self.judge(header, &standing)?;
+        let Judgement { mut reasons, mut features, .. } = self.judge(header, &standing)?;
         reasons.extend(
             (!options.include.is_empty()).then(|| "no check has seen the ignored files that --include brings".into()),
+        );
+        let is_missing = |name: &&String| {
+            to_source && self.home.session(name).is_ok_and(|need| need.has_unapplied().unwrap_or(true))
+        };
+        reasons.extend(
+            header
+                .after
+                .iter()
+                .filter(is_missing)
+                .map(|need| format!("it was checked with the work of {need}, which must be applied first")),
         );
         if !reasons.is_empty() && !options.force && !options.dry_run {
             return Err(Error::declined(format!("{} is not verified: {}", self.name, reasons.join("; "))).hint(
@@ -165,15 +185,34 @@ impl Session {
                 ),
             ));
         }
-        let Some((path, text, _)) = self.features(header)? else { return Ok(standing) };
+        let Some((path, mut text, at_start)) = self.features(header)? else { return Ok(standing) };
+        // Other tasks may have ticked other items of the same list, even on the same line.
+        let now = to_source.then(|| std::fs::read_to_string(header.source.join(&path).as_path()).ok()).flatten();
+        let descriptions =
+            |list: &[Feature]| list.iter().map(|feature| feature.description.clone()).collect::<Vec<_>>();
+        let now = now.and_then(|now| Some((contract::read_features(&now).ok()?, now)));
+        if let Some((theirs, now)) = now.filter(|(theirs, _)| descriptions(theirs) == descriptions(&at_start)) {
+            for ((ours, old), theirs) in features.iter_mut().zip(at_start).zip(theirs) {
+                if ours.passes == old.passes && ours.check.is_none() {
+                    *ours = theirs;
+                }
+            }
+            text = now;
+        }
         let (store, written) =
             (self.home.store(), contract::with_passes(&text, &features).context("cannot write the features")?);
-        let tree = store.root_of(standing.tree).and_then(|root| {
-            let Some(old) = store.lookup(&root, &path)?.filter(|_| written != text) else { return Ok(standing.tree) };
-            let after =
-                Entry { kind: Kind::File { blob: store.put(written.as_bytes())?, size: written.len() as u64 }, ..old };
-            store.commit(&store.edited(&root, &[Edit { path, before: None, after: Some(after) }], Time::now())?)
-        });
-        Ok(Standing { tree: tree.context("cannot write the features")?, ..standing })
+        let with = |tree, text: &str| {
+            let (root, kind) =
+                (store.root_of(tree)?, Kind::File { blob: store.put(text.as_bytes())?, size: text.len() as u64 });
+            let after = store.lookup(&store.root_of(header.tree)?, &path)?.map(|old| Entry { kind, ..old });
+            store.commit(&store.edited(&root, &[Edit { path: path.clone(), before: None, after }], Time::now())?)
+        };
+        standing.applied = with(standing.applied, &text).context("cannot write the features")?;
+        Ok(Standing { tree: with(standing.tree, &written).context("cannot write the features")?, ..standing })
+    }
+
+    fn has_unapplied(&self) -> Result<bool> {
+        let standing = self.standing()?;
+        Ok(!self.delivery(&self.header()?, standing.applied, standing.tree)?.changes.is_empty())
     }
 }

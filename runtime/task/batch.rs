@@ -10,11 +10,12 @@ use super::schedule::schedule;
 use super::{judge, prepare, shell, verify};
 use crate::contract::{self, Contract};
 use crate::error::{Context, Result};
+use crate::policy::Tool;
 use crate::session::{CallRequest, Client, Home, Imports, Judgement, Session, SessionName, StartOptions};
 use crate::store::Id;
 use crate::sys::lock::Lock;
-use crate::text::Text;
-use crate::trace::{self, TaskEvent, Verdict};
+use crate::text::{Text, some_of};
+use crate::trace::{Standing, TaskEvent, Verdict, Verification};
 
 /// The label that says which form of a task a session is for.
 const KEY: &str = "pinfold.task";
@@ -151,6 +152,10 @@ impl<'a> Batch<'a> {
         };
         let judgement = match client {
             Some(client) => self.attempts(task, &session, client, &|doing| progress(outcome, Some(doing)))?,
+            // A person has changed its work since.
+            None if judge(&session)?.result == Verdict::Unverified && !task.check.is_empty() => {
+                verify(&session, &(self.options)())?
+            }
             None => judge(&session)?,
         };
         (outcome.attempts, outcome.identity) =
@@ -181,13 +186,14 @@ impl<'a> Batch<'a> {
         mut client: Client,
         tell: &dyn Fn(&str),
     ) -> Result<Judgement> {
-        let (options, mut judgement) = ((self.options)(), judge(session)?);
+        let options = (self.options)();
         loop {
-            let attempt = session.task_state()?.attempts.len() + 1;
+            let before = session.task_state()?;
+            let attempt = before.attempts.len() + 1;
             tell(&format!("attempt {attempt}"));
-            let mut is_spent = false;
+            let mut mishap = None;
             if let Some(script) = &task.run {
-                let failures = if attempt > 1 { failures(&judgement) } else { String::new() };
+                let failures = before.verification.as_ref().map(failures).unwrap_or_default();
                 let env = [format!("PINFOLD_ATTEMPT={attempt}"), format!("PINFOLD_FAILURES={failures}")]
                     .map(|variable| Text(variable.into()));
                 let ran = shell::run(
@@ -198,22 +204,21 @@ impl<'a> Batch<'a> {
                 if state.blocked.is_some() || (state.plan_waits() && session.header()?.is_planning(&state)) {
                     return session.stop().and_then(|()| judge(session));
                 }
-                is_spent = ran?.answer.ending.outcome == trace::Outcome::OverBudget;
+                mishap = ran?.setback().map(|setback| setback.of("its agent").reason);
             }
             tell(&format!("verifying attempt {attempt}"));
-            judgement = verify(session, &options)?;
-            // Times and counts differ from one run of the same failure to the next.
-            let failure = (!judgement.passed)
-                .then(|| Id::of(failures(&judgement).replace(|letter: char| letter.is_ascii_digit(), "").as_bytes()));
+            let mut judgement = verify(session, &options)?;
+            // Times and counts differ from one run of the same failure to the next. A check's own number is progress.
+            let words = failures(&judgement.verification).replace(|letter: char| letter.is_ascii_digit(), "");
+            let values: Vec<_> = judgement.verification.checks.iter().map(|check| check.value).collect();
+            let failure = (!judgement.passed).then(|| Id::of_value(&(words, values)));
             session.record_task(TaskEvent::Attempted { failure }, &options.via)?;
             if judgement.verification.checks.iter().any(|check| check.result == Verdict::Blocked) {
                 session.record_task(TaskEvent::Blocked { reason: "a check could not run".into() }, &options.via)?;
                 judgement = judge(session)?;
             }
-            if is_spent {
-                judgement.reasons.push("its budget is spent".into());
-            }
-            if is_spent || is_finished(task, session, &judgement)? {
+            judgement.reasons.extend(mishap.filter(|_| !judgement.passed));
+            if is_finished(task, session, &judgement)? {
                 return client.stop(false).map(|_| judgement);
             }
         }
@@ -222,7 +227,8 @@ impl<'a> Batch<'a> {
 
 /// Whether there is nothing more for the agent to do, short of something from a person.
 fn is_finished(task: &Contract, session: &Session, judgement: &Judgement) -> Result<bool> {
-    let state = session.task_state()?;
+    let Standing { task: state, ledger, .. } = session.standing()?;
+    let is_spent = ledger.exhausted_for(Tool::Agent, "").is_some();
     let is_repeat = matches!(state.attempts[..], [.., before, last] if last.is_some() && before == last);
     let is_last =
         state.attempts.len() >= task.attempts.unwrap_or(1) as usize || task.run.is_none() || task.check.is_empty();
@@ -232,24 +238,22 @@ fn is_finished(task: &Contract, session: &Session, judgement: &Judgement) -> Res
             state.blocked.is_some()
                 || judgement.verification.checks.iter().all(|check| check.result != Verdict::Blocked)
         }
-        _ => !state.attempts.is_empty() && (judgement.passed || is_repeat || is_last),
+        _ => !state.attempts.is_empty() && (judgement.passed || is_repeat || is_last || is_spent),
     })
 }
 
-fn failures(judgement: &Judgement) -> String {
-    let failed = judgement
-        .verification
+fn failures(verification: &Verification) -> String {
+    let checks = verification
         .checks
         .iter()
-        .filter(|check| check.result != Verdict::Passed && !check.output.is_empty());
-    let outputs = failed.map(|check| format!("--- {}\n{}", check.name, check.output));
-    judgement
-        .reasons
-        .iter()
-        .cloned()
-        .chain(outputs)
-        .collect::<Vec<_>>()
-        .join("\n")
+        .filter_map(|check| Some(format!("{}: {}\n{}\n", check.name, check.reason.as_ref()?, check.output)));
+    let drift = Some(&verification.out_of_scope)
+        .filter(|paths| !paths.is_empty())
+        .map(|paths| format!("changes outside the task's scope: {}\n", some_of(paths)));
+    drift
+        .into_iter()
+        .chain(checks)
+        .collect::<String>()
         .chars()
         .filter(|&letter| letter != '\0')
         .take(LONGEST_FAILURES)

@@ -34,7 +34,7 @@ impl Trial {
     /// See [`Session::trial`].
     pub fn start(session: &Session, header: &Header, tree: Option<TreeId>, options: &StartOptions) -> Result<Self> {
         let mut trial = Self { started: session.trial(header, tree, options)?, unready: None };
-        trial.unready = prepare::set_up(&mut trial.started.client, header.contract()?, true)?;
+        trial.unready = prepare::set_up(&trial.started.session, &mut trial.started.client, header.contract()?, true)?;
         Ok(trial)
     }
 

@@ -36,15 +36,13 @@ impl Batch<'_> {
             }
         }
         let options = (self.options)();
+        // What follows a failure was checked together with it.
+        let mut applied = Ok(());
         for (index, session) in chosen {
-            if let Err(error) =
-                session.apply(&ApplyOptions { via: options.via.clone(), ..ApplyOptions::default() }, &options)
-            {
-                // What follows was checked together with this.
-                outcomes[index].reasons.push(format!("not applied, and neither were the tasks after it: {error}"));
-                break;
-            }
-            outcomes[index].applied = true;
+            let apply = ApplyOptions { via: options.via.clone(), ..ApplyOptions::default() };
+            applied = applied.and_then(|()| session.apply(&apply, &options).map(drop));
+            outcomes[index].applied = applied.is_ok();
+            outcomes[index].reasons.extend(applied.as_ref().err().map(|error| format!("not applied: {error}")));
         }
         Ok(())
     }

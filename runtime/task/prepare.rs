@@ -10,6 +10,7 @@ use crate::policy::Span;
 use crate::session::{CallRequest, Client, Session};
 use crate::trace::{Header, TaskEvent, Verdict};
 
+const RED: &str = "the baseline is red";
 const READY_WITHIN: Span = Span(Duration::from_secs(60));
 
 /// The task of a file for `--task`.
@@ -27,9 +28,9 @@ pub fn prepare(session: &Session, header: &Header, client: &mut Client, has_new_
     let Some(contract) = &header.task else { return Ok(()) };
     let is_prepared = session.standing()?.task.is_prepared;
     let mut setback = if is_prepared {
-        start_services(client, contract, has_new_home)?
+        start_services(session, client, contract, has_new_home)?
     } else {
-        set_up(client, contract, has_new_home)?
+        set_up(session, client, contract, has_new_home)?
     };
     if setback.is_none() && !is_prepared {
         setback = baseline(client, contract)?
@@ -40,26 +41,38 @@ pub fn prepare(session: &Session, header: &Header, client: &mut Client, has_new_
     };
     super::block(session, &reason, "task")?;
     let name = session.name();
-    let hint =
-        format!("`pinfold log {name}` has the steps. If a red baseline is the job, set `repairs_baseline = true`");
+    let repair = if reason.starts_with(RED) { ". If that is the job, set `repairs_baseline = true`" } else { "" };
+    let hint = format!("`pinfold log {name}` has the steps{repair}");
     Err(Error::declined(format!("{name} is blocked: {reason}\n{output}").trim_end()).hint(hint))
 }
 
-pub(super) fn set_up(client: &mut Client, contract: &Contract, with_init: bool) -> Result<Option<Setback>> {
+pub(super) fn set_up(
+    session: &Session,
+    client: &mut Client,
+    contract: &Contract,
+    with_init: bool,
+) -> Result<Option<Setback>> {
     optional(client, contract.setup.as_ref(), "setup")?
-        .map_or_else(|| start_services(client, contract, with_init), |setback| Ok(Some(setback)))
+        .map_or_else(|| start_services(session, client, contract, with_init), |setback| Ok(Some(setback)))
 }
 
 pub(super) fn baseline(client: &mut Client, contract: &Contract) -> Result<Option<Setback>> {
-    optional(client, contract.baseline.as_ref(), "the baseline is red")
+    optional(client, contract.baseline.as_ref(), RED)
 }
 
-fn start_services(client: &mut Client, contract: &Contract, with_init: bool) -> Result<Option<Setback>> {
+fn start_services(
+    session: &Session,
+    client: &mut Client,
+    contract: &Contract,
+    with_init: bool,
+) -> Result<Option<Setback>> {
     for service in &contract.service {
         let what = format!("the service {} is missing", service.name);
         let mut setback = optional(client, service.init.as_ref().filter(|_| with_init), &what)?;
+        let mut job = None;
         if setback.is_none() {
             let started = shell::run(client, CallRequest { background: true, ..shell::request(&service.run, None) })?;
+            job = Some(started.answer.call);
             setback = started.setback().map(|setback| setback.of(&what));
         }
         if let Some(ready) = service.ready.as_ref().filter(|_| setback.is_none()) {
@@ -73,7 +86,9 @@ fn start_services(client: &mut Client, contract: &Contract, with_init: bool) -> 
                 .map(|setback| setback.of(&format!("the service {} did not become ready", service.name)));
         }
         if let Some(setback) = setback {
-            return Ok(Some(Setback { verdict: Verdict::Blocked, ..setback }));
+            let said = job.and_then(|job| session.job_output(job).ok()).unwrap_or_default().concat();
+            let reason = setback.reason + &shell::last_line(&String::from_utf8_lossy(&said));
+            return Ok(Some(Setback { verdict: Verdict::Blocked, reason, ..setback }));
         }
     }
     Ok(None)

@@ -1,7 +1,7 @@
 //! Running one of a contract's commands, and telling a failure from a command that could not run.
 
 use crate::error::Result;
-use crate::policy::{DenialKind, Span};
+use crate::policy::{Denial, DenialKind, Span};
 use crate::session::{Answer, CallRequest, Client};
 use crate::trace::{Outcome, Verdict};
 
@@ -37,15 +37,17 @@ impl Ran {
     pub fn setback(&self) -> Option<Setback> {
         let (ending, denials) = (self.answer.ending, &self.answer.denials);
         let code = ending.exit_code.filter(|&code| code != 0)?;
-        // A test may well provoke a refused command and then fail for reasons of its own.
-        let refusal = denials
-            .iter()
-            .find(|denial| denial.kind == DenialKind::Network || code == 126 || ending.outcome == Outcome::OverBudget);
+        // Tools try for updates, and tests provoke refusals, and then fail for reasons of their own.
+        let names = |host: &str| {
+            self.tail.contains("403") || self.tail.contains(host.rsplit_once(':').map_or(host, |(name, _)| name))
+        };
+        let is_cause = |denial: &&Denial| code == 126 || (denial.kind == DenialKind::Network && names(&denial.subject));
+        let refusal = denials.iter().find(is_cause);
         let (verdict, reason) = match (refusal, denials.iter().find(|denial| denial.kind == DenialKind::Limit)) {
             (Some(denial), _) => (Verdict::Blocked, format!("{} was refused: {}", denial.subject, denial.reason)),
             _ if ending.outcome == Outcome::Interrupted => (Verdict::Blocked, "it was interrupted".into()),
             (_, Some(limit)) => (Verdict::Failed, limit.reason.clone()),
-            _ => (Verdict::Failed, format!("it exited with {code}")),
+            _ => (Verdict::Failed, format!("it exited with {code}{}", last_line(&self.tail))),
         };
         Some(Setback { verdict, reason, output: self.tail.clone() })
     }
@@ -55,4 +57,9 @@ impl Setback {
     pub fn of(self, what: &str) -> Self {
         Self { reason: format!("{what}: {}", self.reason), ..self }
     }
+}
+
+/// To follow a reason.
+pub fn last_line(output: &str) -> String {
+    output.trim_end().lines().next_back().map(|line| format!(": {:.200}", line.trim())).unwrap_or_default()
 }

@@ -106,6 +106,9 @@ pub struct Header {
     pub from: Option<Origin>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub task: Option<Contract>,
+    /// The sessions whose work is in step 0, because its task needs them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<String>,
 }
 
 impl Header {

@@ -203,3 +203,35 @@ fn a_check_drives_a_browser_and_keeps_its_screenshot() {
         );
     });
 }
+
+#[test]
+fn a_number_that_improves_is_no_repeat_and_a_rerun_checks_a_persons_fix() {
+    as_each_user(|lab| {
+        project(lab);
+        let improves = "[[task]]\nid = 'improves'\nrun = 'echo $((4-PINFOLD_ATTEMPT)) >n'\ncheck = [{ name = 'n', run = 'cat n', max = 1 }]";
+        write(lab, &format!("{UNIT}attempts = 3\n{improves}\n[[task]]\nid = 'typo'\nrun = 'my-agnet'"));
+        let report = batch(lab, &[]);
+        assert_eq!(column(&report, "result"), json!(["passed", "failed"]));
+        assert!(report["tasks"][1]["reasons"].to_string().contains("my-agnet"));
+        let session = lab.session("typo");
+        session.ask("resume", &[]).ok();
+        session.sh("echo 42 >src/answer").ok();
+        assert_eq!(batch(lab, &[])["passed"], true);
+    });
+}
+
+#[test]
+fn a_task_is_applied_after_its_needs_and_claims_on_one_line_merge() {
+    as_each_user(|lab| {
+        lab.write("f.json", r#"[{"description":"a","passes":false},{"description":"b","passes":false}]"#);
+        lab.commit_all();
+        let defaults = r#"features = 'f.json'
+            run = 'sh -c "touch $PINFOLD_TASK"; pinfold note done --feature $PINFOLD_TASK --step 1'
+            check = [{ name = 'c', run = 'test -e 1' }]"#;
+        write(lab, &format!("{defaults}\n[[task]]\nid = '1'\n[[task]]\nid = '2'\nneeds = ['1']"));
+        batch(lab, &[]);
+        lab.session("2").ask("apply", &[]).fails(1, "applied first");
+        assert_eq!(batch(lab, &["--apply"])["passed"], true);
+        assert_eq!(lab.host("ls; grep -o true f.json"), "1\n2\nf.json\ntrue\ntrue");
+    });
+}

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::lab::{Lab, Ran, Session, as_each_user, in_each_view};
+use crate::server::Server;
 
 pub const UNIT: &str = "check = [{ name = 'unit', run = 'sh tests/run.sh' }]\n";
 
@@ -261,5 +262,32 @@ fn a_lease_waits_its_turn_and_comes_back_after_a_crash() {
                 && starts[0]["leases"] == json!([{ "pool": "accounts", "item": 0 }])
         );
         assert_eq!(lab.host("wc -l <~/resets"), "4");
+    });
+}
+
+#[test]
+fn checks_that_an_agent_asks_for_end_with_the_process_that_asked() {
+    as_each_user(|lab| {
+        let session = start(lab, "check = [{ name = 'slow', run = 'sleep 600' }]");
+        let call = session.command("exec", &["--", "pinfold", "verify"]).spawn().unwrap();
+        let running = || lab.host("ls \"$PINFOLD_HOME/running\"");
+        crate::lab::eventually("the checks", || running().contains("scratch"));
+        crate::lab::signal(call.id(), rustix::process::Signal::TERM);
+        Ran::of(call);
+        session.sh("pinfold note 'still heard'").ok();
+        crate::lab::eventually("their end", || lab.pinfold(&["ls"]).code == 0 && running() == "fix");
+    });
+}
+
+#[test]
+fn a_refused_host_blocks_a_check_only_if_that_is_what_it_complains_of() {
+    as_each_user(|lab| {
+        let (server, other) = (Server::plain(lab), Server::plain(lab));
+        let checks = format!(
+            "check = [{{ name = 'a', run = 'curl -fsS {0}' }}, {{ name = 'b', run = 'curl -fs {0}; echo wrong; false' }}]",
+            server.url
+        );
+        lab.policy(&other.allowed());
+        assert_eq!(results(&verify(&start(lab, &format!("policy = 'policy.toml'\n{checks}")))), ["blocked", "failed"]);
     });
 }

@@ -4,7 +4,9 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::state::{Supervisor, blocking};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::state::Supervisor;
 use crate::error::{Context, Result};
 use crate::session::ASKED;
 use crate::session::fork::SCRATCH;
@@ -57,16 +59,21 @@ impl Supervisor {
                 self.check_running()?;
                 let (client, mut command) = (client.into_std(), self.host_command("/proc/self/exe"));
                 command.args([ASKED, self.session.name.as_str()]);
-                let run = move || {
-                    let client = client?;
+                let spawned = client.and_then(|client| {
                     client
                         .set_nonblocking(false)
                         .and(client.set_read_timeout(Some(PATIENCE)))
                         .and(client.set_write_timeout(Some(PATIENCE)))?;
-                    command.stdin(OwnedFd::from(client.try_clone()?)).stdout(OwnedFd::from(client)).spawn()
-                };
-                let mut child = blocking(run).await.context("cannot take a request")?;
+                    let [input, output] = [client.try_clone()?, client.try_clone()?].map(OwnedFd::from);
+                    Ok((command.stdin(input).stdout(output).spawn()?, client))
+                });
+                let (mut child, client) = spawned.context("cannot take a request")?;
                 while child.try_wait().is_ok_and(|status| status.is_none()) {
+                    // Checks that an agent asks for are bound by whatever binds the process that asked.
+                    let mut hung_up = [PollFd::new(&client, PollFlags::RDHUP)];
+                    if poll(&mut hung_up, Some(&Timespec::default())) == Ok(1) {
+                        let _ = child.kill();
+                    }
                     tokio::time::sleep(Duration::from_millis(5)).await;
                 }
                 Ok(())

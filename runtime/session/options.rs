@@ -1,0 +1,90 @@
+//! What a caller can ask for when a session starts.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use super::{Session, SessionName, bounds};
+use crate::contract::Contract;
+use crate::error::Result;
+use crate::policy::Policy;
+use crate::store::{Base, Id};
+use crate::trace::{Lease, LeftOut, Published, Standing, View};
+
+/// Bases that several starts share, so that each source is scanned once.
+pub type Imports = Arc<Mutex<HashMap<Id, (Base, LeftOut)>>>;
+
+pub struct StartOptions {
+    /// The `pinfold` binary. With `None`, the supervisor is a fork of this process, which is quicker.
+    /// That needs a process with one thread and no secrets in its memory.
+    pub program: Option<PathBuf>,
+    pub name: Option<SessionName>,
+    /// Where commands start. `None` is the current folder, or for a session begun from another, that one's.
+    pub dir: Option<PathBuf>,
+    /// A built-in name or a file.
+    pub policy: String,
+    /// Rules to allow on top of the policy.
+    pub allow: Vec<String>,
+    /// Hosts to allow on top of the policy.
+    pub allow_hosts: Vec<String>,
+    pub publish: Vec<Published>,
+    pub labels: BTreeMap<String, String>,
+    /// `None` is an overlay where the file system can hold one.
+    pub view: Option<View>,
+    /// Whether the session stops when the client that started it goes away.
+    pub tied: bool,
+    /// The interface that is starting it, for the trace.
+    pub via: String,
+    /// Hears how many of how many files have been imported.
+    pub progress: Box<dyn Fn(u64, u64) + Sync>,
+    /// Hears the name of a pool that keeps the start waiting.
+    pub waiting: fn(&str),
+    /// Set it with [`Self::for_task`], and then call [`crate::task::prepare`] on the session.
+    pub task: Option<Contract>,
+    /// Sessions whose work is merged into step 0.
+    pub after: Vec<Session>,
+    pub imports: Option<Imports>,
+    /// Leases that another session holds for this one.
+    pub borrowed: Option<Vec<Lease>>,
+    /// The session is to take no call, and so needs no secret, port or lease.
+    pub only_saves: bool,
+}
+
+impl StartOptions {
+    pub fn new(program: impl Into<PathBuf>) -> Self {
+        Self {
+            program: Some(program.into()),
+            name: None,
+            dir: None,
+            policy: "default".into(),
+            allow: Vec::new(),
+            allow_hosts: Vec::new(),
+            publish: Vec::new(),
+            labels: BTreeMap::new(),
+            view: None,
+            tied: false,
+            via: "library".into(),
+            progress: Box::new(|_, _| {}),
+            waiting: |_| {},
+            task: None,
+            after: Vec::new(),
+            imports: None,
+            borrowed: None,
+            only_saves: false,
+        }
+    }
+
+    /// With the task's folder and policy.
+    pub fn for_task(self, task: Contract) -> Self {
+        Self { dir: Some(task.dir.clone().into()), policy: task.policy.clone(), task: Some(task), ..self }
+    }
+
+    /// Under the ceilings, with those of the session that it begins from.
+    pub(crate) fn load_policy(&self, earlier: Option<&Standing>) -> Result<Policy> {
+        let mut policy = Policy::load(&self.policy)?;
+        self.allow.iter().try_for_each(|rule| policy.allow(rule, "--allow"))?;
+        self.allow_hosts.iter().try_for_each(|host| policy.allow_host(host))?;
+        self.task.iter().try_for_each(|task| bounds::bind_to_task(&mut policy, task))?;
+        Ok(policy.under(bounds::ceilings(earlier)?))
+    }
+}
