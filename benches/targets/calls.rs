@@ -37,6 +37,7 @@ fn container_name() -> String {
 pub fn run(bench: &Bench) {
     let (source, bundle, name) = (bench.files("source", 20), bundle(bench, &["true"]), container_name());
     let bwrap = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "true"];
+    let bundle = bundle.filter(|_| bench.works(&["runc", "run", "--bundle", "bundle", &name]));
     let has_bwrap = bench.works(&bwrap);
     let [ours, runc, bwrap] = medians(
         ROUNDS,
