@@ -155,7 +155,7 @@ fn untracked_credentials_are_hidden_and_the_start_says_so() {
         assert!(!lab.state_contains("top-secret"));
         // It would replace a file that the session never saw.
         session.sh("echo own >.env").ok();
-        assert_eq!(session.ask("diff", &[]).fails(0, "hidden or excluded files: .env").out, "");
+        assert_eq!(session.ask("diff", &[]).fails(0, "hidden, excluded or protected files: .env").out, "");
     });
 }
 
