@@ -45,11 +45,15 @@ impl Bench {
 
     pub fn time(&self, folder: &Path, words: &[&str]) -> Duration {
         let mut command = self.command(folder, words);
-        command.stdout(Stdio::null()).stderr(Stdio::null());
+        command.stdout(Stdio::null()).stderr(std::fs::File::create(self.path("errors")).unwrap());
         let began = Instant::now();
         let status = command.status().unwrap();
         let took = began.elapsed();
-        assert!(status.success(), "{words:?}: {status}");
+        assert!(
+            status.success(),
+            "{words:?}: {status}\n{}",
+            std::fs::read_to_string(self.path("errors")).unwrap_or_default()
+        );
         took
     }
 
