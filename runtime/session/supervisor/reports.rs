@@ -23,7 +23,9 @@ impl Supervisor {
             Err(Error::new("the container has ended: its first process was killed"))
         }
         .await;
-        if let (Err(error), false) = (heard, matches!(*self.phase.borrow(), Phase::Stopped(_))) {
+        // Not in the condition, where the borrow would last into `fail`, which writes the phase.
+        let is_stopped = matches!(*self.phase.borrow(), Phase::Stopped(_));
+        if let (Err(error), false) = (heard, is_stopped) {
             self.fail(error);
         }
         let askers = &self.askers;
