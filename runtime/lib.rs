@@ -7,6 +7,7 @@ mod egress;
 pub mod error;
 mod guest;
 pub mod policy;
+pub mod review;
 mod sandbox;
 pub mod session;
 pub mod store;

@@ -122,6 +122,15 @@ pub fn escape(bytes: &[u8], keep: &str) -> String {
     shown
 }
 
+/// The start and the end of `bytes`, about `most` in all.
+pub fn clipped(bytes: &[u8], most: usize) -> String {
+    if bytes.len() <= most {
+        return String::from_utf8_lossy(bytes).into_owned();
+    }
+    let [head, tail] = [&bytes[..most / 2], &bytes[bytes.len() - most / 2..]].map(String::from_utf8_lossy);
+    format!("{head}\n[pinfold: {} bytes left out]\n{tail}", bytes.len() - most / 2 * 2)
+}
+
 /// One word, quoted as a shell would need it.
 pub fn quote(word: &[u8]) -> String {
     let shown = escape(word, "");
@@ -150,6 +159,11 @@ pub fn some_of<T: Display>(items: &[T]) -> String {
     const SHOWN: usize = 5;
     let shown = items.iter().take(SHOWN).map(T::to_string).collect::<Vec<_>>().join(", ");
     if items.len() > SHOWN { format!("{shown} and {} more", items.len() - SHOWN) } else { shown }
+}
+
+/// A value's name in JSON, in plain words.
+pub fn name_of(value: impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|name| Some(name.as_str()?.replace('_', " "))).unwrap_or_default()
 }
 
 /// The candidate that a mistyped word most likely meant.

@@ -45,16 +45,23 @@ pub fn idle(bench: &Bench) {
 
 pub fn log(bench: &Bench) {
     let source = bench.files("source", 20);
-    let agent = "for i in $(seq 5000); do sh -c '/bin/true; /bin/true; /bin/true; /bin/true'; done";
+    let agent = "for i in $(seq 10000); do sh -c '/bin/true; /bin/true; /bin/true; echo $0 >d0/f1' $i; done";
     bench.output(&source, &[PINFOLD, "run", "--name", "long", "--agent", "--", "sh", "-c", agent]);
     let records = std::fs::read_to_string(bench.path("state/sessions/long/trace.jsonl")).unwrap().lines().count();
-    let [took] = medians(5, [&mut || bench.time(&source, &[PINFOLD, "log", "long", "--json"])]);
-    let rate = records as f64 / took.as_secs_f64();
-    let verdict = if rate >= 100_000.0 { "met" } else { "MISSED" };
-    println!(
-        "{:<44}{rate:>11.0}   records a second (target 100000: {verdict})",
-        format!("log --json, {records} records")
-    );
+    for verb in ["log", "audit"] {
+        let [took] = medians(5, [&mut || bench.time(&source, &[PINFOLD, verb, "long", "--json"])]);
+        let rate = records as f64 / took.as_secs_f64();
+        let verdict = if rate >= 100_000.0 { "met" } else { "MISSED" };
+        let what = format!("{verb} --json, {records} records");
+        println!("{what:<44}{rate:>11.0}   records a second (target 100000: {verdict})");
+    }
+    let opened = "[performance.now(), document.querySelector('.tally').innerText]";
+    let (browser, page) = (include_str!("../../tests/suite/programs/browser.py"), bench.path("page.html"));
+    bench.output(&source, &[PINFOLD, "report", "long", "-o", "../page.html"]);
+    if bench.works(&["chromium", "--version"]) {
+        let seen = bench.output(&source, &["python3", "-c", browser, &format!("file://{}", page.display()), opened]);
+        println!("its report is drawn after [ms, steps]: {seen} (target 2000 ms)");
+    }
 }
 
 /// How far a session that fills memory or disk as fast as it can gets past a limit of 256 MiB.

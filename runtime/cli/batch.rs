@@ -5,11 +5,12 @@ use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use super::output::{Out, name_of, one_line};
+use super::output::{Out, one_line};
 use super::{Context, DECLINED, start};
 use crate::error::{Context as _, Result};
 use crate::task::{Batch, Outcome};
 use crate::text::Text;
+use crate::text::name_of;
 use crate::trace::Verdict;
 
 const RESULTS: [Verdict; 4] = [Verdict::Passed, Verdict::Failed, Verdict::Blocked, Verdict::Unverified];

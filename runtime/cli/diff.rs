@@ -5,13 +5,15 @@ use serde::Serialize;
 use super::Context;
 use super::output::{Out, note};
 use crate::error::{Context as _, Result};
+use crate::review::Evidence;
 use crate::session::Delivery;
 use crate::store::{Change, ChangeKind, Contents, patch};
 use crate::text::{Text, count, some_of};
 
 #[derive(clap::Args)]
 pub struct Args {
-    session: String,
+    #[arg(value_name = "SESSION|BUNDLE")]
+    evidence: std::path::PathBuf,
     /// Only what this step changed
     #[arg(long, value_name = "N", conflicts_with_all = ["from", "to"])]
     step: Option<u64>,
@@ -45,7 +47,8 @@ struct Counted<'a> {
 }
 
 pub fn diff(context: &Context, args: Args) -> Result<()> {
-    let session = context.home.session(&args.session)?;
+    let evidence = Evidence::open(&context.home, &args.evidence, true)?;
+    let session = evidence.session();
     let to = args.step.or(args.to).map_or_else(|| Ok(session.standing()?.tree), |step| session.tree_at(step))?;
     let from = session.tree_at(args.step.map_or(args.from, |step| step.saturating_sub(1)))?;
     let header = session.header()?;

@@ -2,11 +2,12 @@
 
 use serde::Serialize;
 
-use super::output::{Out, name_of};
+use super::output::Out;
 use super::{Context, DECLINED, start};
 use crate::error::{Context as _, Error, Result};
 use crate::sandbox::host;
 use crate::session::{CallRequest, Home, StartOptions, Status};
+use crate::text::name_of;
 use crate::trace::{Enforcer, Outcome, View};
 
 /// A share of one CPU, so that the probe needs whatever would limit CPUs.

@@ -21,7 +21,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     task: Option<std::path::PathBuf>,
     #[command(flatten)]
-    view: start::ViewArg,
+    place: start::PlaceArgs,
 }
 
 pub fn fork(context: &Context, args: Args) -> Result<()> {
@@ -30,7 +30,7 @@ pub fn fork(context: &Context, args: Args) -> Result<()> {
     let mut started = context
         .home
         .session(&args.session)?
-        .fork(args.at, &StartOptions { name, labels, task, ..args.view.options() })?;
+        .fork(args.at, &StartOptions { name, labels, task, ..args.place.options(super::start::own_options()) })?;
     start::note_ports(&started)?;
     task::prepare(&started.session, &started.header, &mut started.client, true)?;
     start::announce(context, &started.session)

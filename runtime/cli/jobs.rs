@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 
 use super::Context;
-use super::output::{Out, describe_ending, inert};
+use super::output::{Out, inert};
 use crate::error::Result;
 use crate::text::command_line;
 use crate::trace::CallId;
@@ -51,7 +51,7 @@ pub fn jobs(context: &Context, args: Args) -> Result<()> {
         let rows = jobs.iter().map(|job| {
             let pids: Vec<_> =
                 job.processes.iter().map(|process| format!("{} ({})", process.pid, process.name)).collect();
-            vec![job.job.to_string(), describe_ending(job.ending), command_line(&job.argv), crate::text::some_of(&pids)]
+            vec![job.job.to_string(), job.ending.to_string(), command_line(&job.argv), crate::text::some_of(&pids)]
         });
         out.table(
             &[["JOB", "STATE", "COMMAND", "PROCESSES"].map(String::from).into()]

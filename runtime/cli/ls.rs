@@ -1,10 +1,11 @@
 //! `pinfold ls`.
 
 use super::Context;
-use super::output::{Out, describe_time, name_of, note, one_line};
+use super::output::{Out, describe_time, note, one_line};
 use crate::error::Result;
 use crate::policy::Size;
 use crate::session::Status;
+use crate::text::name_of;
 
 #[derive(clap::Args)]
 pub struct Args {

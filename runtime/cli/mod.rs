@@ -2,12 +2,14 @@
 
 mod apply;
 mod approvals;
+mod audit;
 mod batch;
 mod budget;
 mod call;
 mod diff;
 mod doctor;
 mod exec;
+mod export;
 mod files;
 mod fork;
 mod gc;
@@ -19,6 +21,8 @@ mod output;
 mod policy;
 mod prompt;
 mod relay;
+mod replay;
+mod report;
 mod resume;
 mod rewind;
 mod rm;
@@ -119,6 +123,16 @@ enum Command {
     Approve(approvals::AnswerArgs),
     /// Refuse a waiting command
     Deny(approvals::AnswerArgs),
+    /// Check that a session's or a bundle's record is whole, and list what a reviewer should look at
+    Audit(audit::Args),
+    /// Print the public key that signs this state folder's traces
+    Key,
+    /// Write a session's whole record to one file
+    Export(export::Args),
+    /// Run a recorded session's calls again, and show where they differ
+    Replay(replay::Args),
+    /// Write one HTML page that shows sessions, bundles or a batch
+    Report(report::Args),
     /// Check, show, explain or learn a policy
     Policy(policy::Args),
     /// Check what this host can enforce, and how to fix what it can't
@@ -185,6 +199,11 @@ fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
         Command::Handoff(args) => return task::task(&context, args, task::Verb::Handoff),
         Command::Batch(args) => return batch::batch(&context, args),
         Command::Policy(args) => return policy::policy(&context, args),
+        Command::Audit(args) => return audit::audit(&context, args),
+        Command::Replay(args) => return replay::replay(&context, args),
+        Command::Report(args) => return report::report(&context, args),
+        Command::Key => audit::key(&context),
+        Command::Export(args) => export::export(&context, args),
         Command::Approvals(args) => approvals::approvals(&context, args),
         Command::Approve(args) => approvals::answer(&context, args, true),
         Command::Deny(args) => approvals::answer(&context, args, false),

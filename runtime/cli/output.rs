@@ -2,13 +2,14 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::path::Path;
 
 use serde::Serialize;
 
-use crate::error::Error;
-use crate::policy::{Denial, Span, Tool};
-use crate::text::{command_line, escape};
-use crate::trace::{Ending, Outcome, StepView};
+use crate::error::{Context, Error, Result};
+use crate::policy::{Denial, Span};
+use crate::text::Text;
+use crate::text::escape;
 
 /// More refusals than this are left to `pinfold show`.
 const MOST_DENIALS: usize = 10;
@@ -83,6 +84,21 @@ fn check(written: io::Result<()>) {
     }
 }
 
+/// Writes a file that only its owner can read. One that is there already stays until the new one is whole.
+pub fn write_whole<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
+    let step = || format!("cannot write {}", Text::from(path));
+    let fill = |file: &std::fs::File| {
+        let mut out = io::BufWriter::new(file);
+        write(&mut out).and_then(|value| out.flush().with_context(step).map(|()| value))
+    };
+    // A pipe or a device is written to, not replaced.
+    if path.metadata().is_ok_and(|found| !found.is_file()) || path.is_symlink() {
+        return fill(&std::fs::File::create(path).with_context(step)?);
+    }
+    let draft = tempfile::NamedTempFile::new_in(path.with_file_name(".")).with_context(step)?;
+    fill(draft.as_file()).and_then(|value| draft.persist(path).with_context(step).map(|_| value))
+}
+
 pub fn inert(bytes: &[u8]) -> String {
     escape(bytes, "\n\t").replace("\\r\n", "\n")
 }
@@ -116,34 +132,11 @@ pub fn one_line(text: &str) -> String {
     escape(text.as_bytes(), "")
 }
 
-pub fn describe_ending(ending: Ending) -> String {
-    match (ending.outcome, ending.signal) {
-        (Outcome::Exited, _) => format!("exit {}", ending.exit_code.unwrap_or(0)),
-        (Outcome::Signaled, Some(signal)) => {
-            nix::sys::signal::Signal::try_from(signal).map_or(format!("signal {signal}"), |signal| signal.to_string())
-        }
-        (outcome, _) => name_of(outcome),
-    }
-}
-
-/// A value's name in JSON, in plain words.
-pub fn name_of(value: impl Serialize) -> String {
-    serde_json::to_value(value).ok().and_then(|name| Some(name.as_str()?.replace('_', " "))).unwrap_or_default()
-}
-
 pub fn describe_duration(millis: f64) -> String {
     match millis {
         ..1000.0 => format!("{millis:.0}ms"),
         ..60_000.0 => format!("{:.1}s", millis / 1000.0),
         _ => Span::from_millis(millis as u64).to_string(),
-    }
-}
-
-pub fn describe_call(view: &StepView) -> String {
-    match (view.step.tool, &view.step.rewind) {
-        (Tool::Exec, _) => command_line(&view.argv),
-        (tool, Some(rewind)) => format!("{} {}", tool.name(), rewind.target),
-        (tool, None) => format!("{} {}", tool.name(), command_line(&view.argv)).trim_end().into(),
     }
 }
 

@@ -4,11 +4,12 @@ use std::ffi::OsString;
 
 use serde::Serialize;
 
-use super::output::{Out, name_of, one_line};
+use super::output::{Out, one_line};
 use super::{Context, DECLINED};
 use crate::error::{Error, Result};
 use crate::policy::{self, Ceiling, Decision, Notes, Policy};
 use crate::session::{self, Explanation};
+use crate::text::name_of;
 use crate::text::{Text, command_line, count};
 
 #[derive(clap::Subcommand)]

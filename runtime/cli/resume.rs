@@ -8,12 +8,12 @@ use crate::error::Result;
 pub struct Args {
     session: String,
     #[command(flatten)]
-    view: start::ViewArg,
+    place: start::PlaceArgs,
 }
 
 pub fn resume(context: &Context, args: Args) -> Result<()> {
     let session = context.home.session(&args.session)?;
-    let (was_running, mut client) = session.resume_once(&args.view.options())?;
+    let (was_running, mut client) = session.resume_once(&args.place.options(super::start::own_options()))?;
     if !was_running {
         crate::task::prepare(&session, &session.header()?, &mut client, false)?;
     }

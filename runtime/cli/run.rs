@@ -1,6 +1,6 @@
 //! `pinfold run`: start, one call, stop.
 
-use super::output::{describe_duration, describe_ending, note};
+use super::output::{describe_duration, note};
 use super::{Context, call, exec, start};
 use crate::error::Result;
 use crate::session::Started;
@@ -39,7 +39,7 @@ pub fn run(context: &Context, args: Args) -> Result<u8> {
         } else {
             format!("pinfold diff {name}, then pinfold apply {name}")
         };
-        let (ending, time) = (describe_ending(made.answer.ending), describe_duration(made.answer.duration_ms));
+        let (ending, time) = (made.answer.ending.to_string(), describe_duration(made.answer.duration_ms));
         note(format_args!("{name}: {ending} after {time}, {changed}. Next: {next}"));
     }
     Ok(status)

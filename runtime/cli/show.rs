@@ -5,16 +5,19 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Serialize;
 
 use super::Context;
-use super::output::{Out, describe_call, describe_duration, describe_ending, describe_time, name_of, one_line};
+use super::output::{Out, describe_duration, describe_time, one_line};
 use crate::error::Result;
 use crate::policy::Size;
+use crate::review::Evidence;
 use crate::session::Session;
+use crate::text::name_of;
 use crate::text::{command_line, some_of};
 use crate::trace::{Connection, Header, Process, StepView};
 
 #[derive(clap::Args)]
 pub struct Args {
-    session: String,
+    #[arg(value_name = "SESSION|BUNDLE")]
+    evidence: std::path::PathBuf,
     /// The step's number; 0 is the start [default: the last]
     step: Option<u64>,
 }
@@ -31,11 +34,12 @@ struct Json<'a> {
 }
 
 pub fn show(context: &Context, args: Args) -> Result<()> {
-    let session = context.home.session(&args.session)?;
+    let evidence = Evidence::open(&context.home, &args.evidence, true)?;
+    let session = evidence.session();
     match args.step.map_or_else(|| session.standing().map(|standing| standing.step), Ok)? {
         0 if context.json => Out::new().json(&session.header()?),
         0 => show_start(&session.header()?),
-        number => show_step(context, &session, &session.step(number)?)?,
+        number => show_step(context, session, &session.step(number)?)?,
     }
     Ok(())
 }
@@ -76,13 +80,13 @@ fn show_step(context: &Context, session: &Session, view: &StepView) -> Result<()
     }
 
     out.field("step", format_args!("{} of {}", step.step, view.session));
-    out.field("call", describe_call(view));
+    out.field("call", view.title());
     view.cwd.iter().for_each(|cwd| out.field("in", cwd));
     view.env.iter().for_each(|variable| out.field("with", variable));
     view.caller.iter().for_each(|caller| {
         out.field("caller", format_args!("uid {}, pid {}, by {}", caller.uid, caller.pid, one_line(&caller.via)))
     });
-    out.field("ended", format_args!("{}, {}", describe_time(&view.time), describe_ending(step.ending)));
+    out.field("ended", format_args!("{}, {}", describe_time(&view.time), step.ending.to_string()));
     let (time, cpu) = (describe_duration(step.duration_ms), describe_duration(step.usage.cpu_ms));
     out.field("used", format_args!("{time}, {cpu} of CPU, {} of memory", Size(step.usage.peak_memory)));
     if !step.overlaps.is_empty() {

@@ -54,24 +54,24 @@ pub struct Args {
     #[arg(long, default_value = "native", value_parser = ["native"])]
     backend: String,
     #[command(flatten)]
-    view: ViewArg,
+    place: PlaceArgs,
 }
 
 #[derive(clap::Args)]
-pub struct ViewArg {
+pub struct PlaceArgs {
     /// How the workspace is mounted. `auto` is an overlay where the file system can hold one
     #[arg(long, env = "PINFOLD_VIEW", default_value = "auto", value_parser = ["auto", "overlay", "folder"])]
     view: String,
 }
 
-impl ViewArg {
-    pub fn options(&self) -> StartOptions {
+impl PlaceArgs {
+    pub fn options(&self, options: StartOptions) -> StartOptions {
         let view = match self.view.as_str() {
             "overlay" => Some(View::Overlay),
             "folder" => Some(View::Folder),
             _ => None,
         };
-        StartOptions { view, ..own_options() }
+        StartOptions { view, ..options }
     }
 }
 
@@ -138,7 +138,7 @@ impl Args {
             labels: self.label.into_iter().collect(),
             tied,
             progress: Box::new(progress),
-            ..self.view.options()
+            ..self.place.options(own_options())
         };
         let started = match &self.from {
             Some(other) => context.home.session(other)?.start_from(&options),

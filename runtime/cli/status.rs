@@ -1,8 +1,9 @@
 //! `pinfold status`.
 
 use super::Context;
-use super::output::{Out, describe_time, name_of, one_line};
+use super::output::{Out, describe_time, one_line};
 use crate::error::Result;
+use crate::text::name_of;
 use crate::text::some_of;
 
 #[derive(clap::Args)]

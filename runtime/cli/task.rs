@@ -4,11 +4,12 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
-use super::output::{Out, name_of, one_line};
+use super::output::{Out, one_line};
 use super::{Context, DECLINED, start};
 use crate::error::Result;
 use crate::session::{Judgement, Session};
 use crate::task::{self, Handoff};
+use crate::text::name_of;
 use crate::text::some_of;
 use crate::trace::Verdict;
 

@@ -17,6 +17,7 @@ use std::rc::Rc;
 
 use tokio::sync::watch;
 
+pub use secrets::placeholder;
 pub use settings::{Settings, environment};
 pub use trust::TRUST_FOLDER;
 

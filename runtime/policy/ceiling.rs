@@ -22,6 +22,9 @@ pub struct Ceiling {
     pub(super) keys: BTreeSet<String>,
     /// How many sessions may run under it at once.
     pub sessions: Option<u64>,
+    /// A shell command, run on the host, that takes evidence away.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sink: Option<String>,
 }
 
 impl Ceiling {

@@ -32,6 +32,7 @@ pub struct PolicyFile {
     pub agent: AgentTable,
     pub approvals: ApprovalsTable,
     pub notify: NotifyTable,
+    pub audit: AuditTable,
     /// Commands and their expected decisions, for `pinfold policy check`.
     pub example: Vec<At<ExampleTable>>,
 }
@@ -181,6 +182,13 @@ pub struct ApprovalsTable {
 pub struct NotifyTable {
     /// Run on the host by `sh -c` when an approval is wanted, or a budget reaches 80%.
     pub command: Option<String>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct AuditTable {
+    /// Only in a ceiling: run on the host by `sh -c`, with a signed head or the final bundle on its input.
+    pub sink: Option<At<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -53,8 +53,10 @@ pub fn listing(policy: &Policy, origins: &Origins, ceilings: &[(Ceiling, Origins
         let own =
             values(&ceiling.policy, origins).into_iter().filter(|entry| is_list(entry) && ceiling.mentions(&entry.key));
         let sessions = ceiling.sessions.map(|most| entry("limits.sessions", json!(most), false, origins));
-        checked_apart
-            .extend(own.chain(sessions).map(|entry| Listed { key: format!("ceiling.{}", entry.key), ..entry }));
+        let sink = ceiling.sink.as_ref().map(|command| entry("audit.sink", json!(command), false, origins));
+        checked_apart.extend(
+            own.chain(sessions).chain(sink).map(|entry| Listed { key: format!("ceiling.{}", entry.key), ..entry }),
+        );
     }
     listed.sort_by(|a, b| a.key.cmp(&b.key));
     listed.extend(checked_apart);

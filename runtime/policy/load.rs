@@ -73,7 +73,7 @@ impl Ceiling {
         if let Some(parent) = &file.extends {
             return Err(document.error(parent, "a ceiling extends nothing"));
         }
-        let sessions = file.limits.sessions.as_deref().copied();
+        let (sessions, sink) = (file.limits.sessions.as_deref().copied(), file.audit.sink.as_deref().cloned());
         notes.add(&file, &document)?;
         policy.add(file, &document, path.parent().unwrap_or(path))?;
         let keys: std::collections::BTreeSet<_> =
@@ -88,6 +88,7 @@ impl Ceiling {
                 policy: Policy { name, ..policy },
                 keys,
                 sessions,
+                sink,
             },
             notes,
         ))
@@ -134,6 +135,9 @@ fn load(reference: &str, folder: &Path, chain: &mut Vec<PathBuf>, mut notes: Opt
         return Err(
             document.error(sessions, "`sessions` belongs in a ceiling, since a policy binds only its own session")
         );
+    }
+    if let Some(sink) = &file.audit.sink {
+        return Err(document.error(sink, "`sink` belongs in a ceiling, which the person under review can't leave out"));
     }
     let mut policy = match &file.extends {
         Some(parent) => load(parent, folder, chain, notes.as_deref_mut())

@@ -12,7 +12,7 @@ use crate::error::{Context, Error, Result};
 use crate::store::merge::{Edit, Present, TreeTarget, merge};
 use crate::store::{ChangeKind, Contents, Time};
 use crate::text::Text;
-use crate::trace::{Apply, FileChange, Header, Record, Standing, Writer};
+use crate::trace::{Apply, FileChange, Header, Record, Standing};
 use crate::workspace::apply::{Hazard, Journal, SourceTarget, hazards};
 use crate::workspace::{Delivery, git};
 
@@ -54,10 +54,18 @@ struct Receipt {
 }
 
 impl Session {
+    /// The header, if its source is a folder of this machine.
+    pub(super) fn own_header(&self) -> Result<Header> {
+        Some(self.header()?).filter(|header| !header.foreign).ok_or_else(|| {
+            Error::new(format!("{} came from a bundle or an image, and has no source here to apply to", self.name))
+                .hint(format!("`pinfold diff {}` prints a patch for `git apply`", self.name))
+        })
+    }
+
     /// Merges what is new since the last apply into the source as it is now.
     pub fn apply(&self, options: &ApplyOptions, start: &StartOptions) -> Result<Applied> {
         self.save(start)?;
-        let header = self.header()?;
+        let header = self.own_header()?;
         let (source, name) = (header.source.as_path(), &self.name);
         let step = || format!("cannot apply {name} to {}", header.source);
         let journal = Journal::lock(&self.home.journals(), source).with_context(step)?;
@@ -184,7 +192,7 @@ impl Session {
     pub(super) fn amend(&self, record: Record) -> Result<()> {
         match self.access()? {
             Access::Running(mut client) => client.amend(record),
-            Access::Stopped(lock) => Writer::open(&self.trace_path(), lock)?.amend([record]),
+            Access::Stopped(lock) => self.amend_stopped(&mut self.writer(lock)?, [record]),
         }
     }
 }

@@ -7,11 +7,6 @@ use crate::sandbox::User;
 use crate::trace::{Answered, Asked};
 
 impl Home {
-    /// The requests that are waiting, in every running session.
-    pub fn approvals(&self) -> Vec<Asked> {
-        self.active_sessions().iter().flat_map(Session::approvals).collect()
-    }
-
     /// `id` is `SESSION:N`, as [`Asked::id`] has it.
     pub fn answer(&self, id: &str, approved: bool, for_session: bool, note: Option<String>, via: &str) -> Result<()> {
         let parts = id.rsplit_once(':').and_then(|(session, request)| Some((session, request.parse().ok()?)));

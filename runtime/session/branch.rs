@@ -51,7 +51,7 @@ impl Session {
     /// `start` must name the `pinfold` binary.
     pub fn apply_to_branch(&self, branch: &str, options: &ApplyOptions, start: &StartOptions) -> Result<Applied> {
         self.save(start)?;
-        let (header, _pin) = (self.header()?, self.home.store().pin().context("cannot lock the store")?);
+        let (header, _pin) = (self.own_header()?, self.home.store().pin().context("cannot lock the store")?);
         let standing = self.finished(&header, self.standing()?, options, false)?;
         let source = header.source.as_path();
         if Repository::at(source).is_none() {
@@ -157,9 +157,9 @@ impl Session {
             .collect();
         let mut file = tempfile::tempfile_in(self.home.root()).context("cannot make a file for the pack")?;
         let (mut errors, mut written) = (Vec::new(), Ok(()));
-        let answer = scratch.client.call_with(request, &paths, |stream, bytes| match stream {
-            Output::Stdout if written.is_ok() => written = file.write_all(&bytes),
-            Output::Stderr if errors.len() < 4096 => errors.extend(bytes),
+        let answer = scratch.client.call_with(request, &paths, |event| match event {
+            super::Event::Output(Output::Stdout, bytes) if written.is_ok() => written = file.write_all(&bytes),
+            super::Event::Output(Output::Stderr, bytes) if errors.len() < 4096 => errors.extend(bytes),
             _ => {}
         });
         scratch.session.remove(true)?;

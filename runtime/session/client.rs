@@ -48,17 +48,16 @@ impl Client {
     /// Makes a whole call. Returns its answer, and what was kept of its standard output and error.
     pub fn call(&mut self, request: CallRequest, input: &[u8]) -> Result<(Answer, [Vec<u8>; 2])> {
         let mut output = [Vec::new(), Vec::new()];
-        let answer = self.call_with(request, input, |stream, bytes| output[stream as usize].extend(bytes))?;
+        let answer = self.call_with(request, input, |event| {
+            if let Event::Output(stream, bytes) = event {
+                output[stream as usize].extend(bytes);
+            }
+        })?;
         Ok((answer, output))
     }
 
-    /// [`Self::call`], with output handed over as it arrives.
-    pub fn call_with(
-        &mut self,
-        request: CallRequest,
-        input: &[u8],
-        mut output: impl FnMut(Output, Vec<u8>),
-    ) -> Result<Answer> {
+    /// [`Self::call`], with output and requests for approval handed over as they arrive.
+    pub fn call_with(&mut self, request: CallRequest, input: &[u8], mut hear: impl FnMut(Event)) -> Result<Answer> {
         let mut call = self.begin(CallRequest { has_input: !input.is_empty(), ..request })?;
         let mut chunks = input.chunks(wire::CHUNK);
         let mut feed = |call: &Call| match chunks.next() {
@@ -70,10 +69,9 @@ impl Client {
         }
         loop {
             match call.wait()? {
-                Event::Output(stream, bytes) => output(stream, bytes),
                 Event::InputTaken => feed(&call),
-                Event::Asking(_) | Event::Asked(_) => {}
                 Event::Ended(answer) => return Ok(*answer),
+                event => hear(event),
             }
         }
     }

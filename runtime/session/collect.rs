@@ -129,7 +129,7 @@ impl Session {
             && self.header().is_ok_and(|header| header.labels.contains_key(SCRATCH));
         (is_old || is_scratch)
             && self.status().is_ok_and(|status| status.state == State::Stopped)
-            && (is_scratch || self.check_nothing_unapplied().is_ok())
+            && (is_scratch || (self.check_nothing_unapplied().is_ok() && self.settle_with_sinks().is_ok()))
     }
 }
 

@@ -9,7 +9,9 @@ use super::{Session, SessionName};
 use crate::error::{Context, Error, Result};
 use crate::sandbox::Folders;
 use crate::store::Store;
+use crate::sys::lock::Lock;
 use crate::text::{Text, nearest};
+use crate::trace::{Key, PublicKey, Writer};
 
 /// The layout of the folder and the encoding of its store. Traces have a version of their own.
 const FORMAT: &str = "1";
@@ -18,6 +20,8 @@ const PARTS: [&str; 7] = ["applying", "sessions", "running", "stage", "store/obj
 #[derive(Clone)]
 pub struct Home {
     root: PathBuf,
+    /// Set for the folder that a bundle is unpacked into, where nothing may be started or mended.
+    pub(super) is_unpacked: bool,
 }
 
 impl Home {
@@ -55,11 +59,11 @@ impl Home {
                 return Err(Error::new(message).hint("upgrade Pinfold"));
             }
         }
-        Ok(Self { root: root.canonicalize().with_context(step)? })
+        root.canonicalize().map(Self::already_open).with_context(step)
     }
 
     pub(super) fn already_open(root: PathBuf) -> Self {
-        Self { root }
+        Self { root, is_unpacked: false }
     }
 
     pub fn root(&self) -> &Path {
@@ -105,6 +109,20 @@ impl Home {
         Arc::new(Store::at(self.root.join("store")))
     }
 
+    /// The key that signs this folder's traces. It is made when it is first needed.
+    pub fn public_key(&self) -> Result<PublicKey> {
+        Ok(Key::load(&self.key_path())?.public())
+    }
+
+    /// [`Self::public_key`], if there is one yet.
+    pub fn own_key(&self) -> Option<PublicKey> {
+        self.key_path().exists().then(|| self.public_key().ok())?
+    }
+
+    pub(super) fn key_path(&self) -> PathBuf {
+        self.root.join("key")
+    }
+
     pub(super) fn journals(&self) -> PathBuf {
         self.root.join("applying")
     }
@@ -140,6 +158,10 @@ fn lay_out(root: &Path) -> io::Result<()> {
 impl Session {
     pub fn trace_path(&self) -> PathBuf {
         self.folder().join("trace.jsonl")
+    }
+
+    pub(super) fn writer(&self, lock: Lock) -> Result<Writer> {
+        Writer::open(&self.trace_path(), lock, self.home.key_path())
     }
 
     pub(super) fn folder(&self) -> PathBuf {

@@ -85,6 +85,7 @@ impl Home {
             left_out,
             publish: options.publish.clone(),
             from: None,
+            foreign: false,
         };
         let ceilings = header.policy.ceilings.clone();
         claim.launch(supervisor, header, ceilings, user, options)?.made_last()
@@ -113,6 +114,7 @@ impl Home {
 
     /// Takes a name, or makes one up from `stem`.
     pub(super) fn claim(&self, name: Option<SessionName>, stem: &str) -> Result<Claim> {
+        self.check_not_unpacked()?;
         loop {
             let made_up = || Ok(SessionName::after(stem, &fs::random_hex(2)?));
             let session = self.session_named(
@@ -199,12 +201,15 @@ impl Session {
         let environment =
             std::env::vars_os().filter(|_| may_notify).map(|(name, value)| (name.into(), value.into())).collect();
         let home = header.image.home.as_path();
+        let own_identity = || git::config::identity(home, header.source.as_path());
+        let git_identity = options.git_identity.clone().unwrap_or_else(own_identity);
         let launch = Launch {
             state: self.home.root().into(),
             user,
             caller: caller(&options.via),
             passed: variables.collect(),
-            seed: HomeSeed::gather(home, git::config::identity(home, header.source.as_path())),
+            seed: HomeSeed::gather(home, git_identity.clone()),
+            git_identity,
             view: options.view,
             tied: options.tied,
             ceilings: policy.ceilings.clone(),
@@ -244,7 +249,7 @@ impl Claim {
 
     /// For a trace that does not start empty.
     pub fn writer(&self) -> Result<Writer> {
-        Writer::open(&self.session.trace_path(), Lock(self.lock().0.try_clone().context("cannot open the trace")?))
+        self.session.writer(Lock(self.lock().0.try_clone().context("cannot open the trace")?))
     }
 
     pub fn launch(
@@ -280,7 +285,10 @@ pub(super) struct Supervisor(UnixStream);
 impl Supervisor {
     pub(super) fn spawn(program: Option<&Path>) -> Result<Self> {
         let (socket, far) = UnixStream::pair().context("cannot make a socket for the supervisor")?;
-        let pid = match program {
+        // The guest is a copy of the supervisor, and must not have the signing key in its memory.
+        let own = (program.is_none() && trace::Key::was_loaded()).then(std::env::current_exe);
+        let own = own.transpose().context("cannot find the pinfold binary")?;
+        let pid = match program.or(own.as_deref()) {
             None => {
                 process::fork(CloneFlags::empty(), &[far.as_fd()], || i32::from(super::supervise(far.as_fd()).is_err()))
                     .inspect(|&pid| process::spread(pid))

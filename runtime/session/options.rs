@@ -46,6 +46,8 @@ pub struct StartOptions {
     pub imports: Option<Imports>,
     /// Leases that another session holds for this one.
     pub borrowed: Option<Vec<Lease>>,
+    /// A `~/.gitconfig` in place of the one made from the caller's.
+    pub git_identity: Option<String>,
     /// The session is to take no call, and so needs no secret, port or lease.
     pub only_saves: bool,
 }
@@ -70,6 +72,7 @@ impl StartOptions {
             after: Vec::new(),
             imports: None,
             borrowed: None,
+            git_identity: None,
             only_saves: false,
         }
     }
@@ -81,10 +84,14 @@ impl StartOptions {
 
     /// Under the ceilings, with those of the session that it begins from.
     pub(crate) fn load_policy(&self, earlier: Option<&Standing>) -> Result<Policy> {
+        Ok(self.own_policy()?.under(bounds::ceilings(earlier)?))
+    }
+
+    pub(crate) fn own_policy(&self) -> Result<Policy> {
         let mut policy = Policy::load(&self.policy)?;
         self.allow.iter().try_for_each(|rule| policy.allow(rule, "--allow"))?;
         self.allow_hosts.iter().try_for_each(|host| policy.allow_host(host))?;
         self.task.iter().try_for_each(|task| bounds::bind_to_task(&mut policy, task))?;
-        Ok(policy.under(bounds::ceilings(earlier)?))
+        Ok(policy)
     }
 }

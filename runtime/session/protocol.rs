@@ -22,6 +22,7 @@ pub struct Launch {
     /// The variables that `[env] pass` lets in.
     pub passed: Vec<(String, Text)>,
     pub seed: HomeSeed,
+    pub git_identity: String,
     pub view: Option<View>,
     /// Whether the session stops when this connection ends.
     pub tied: bool,

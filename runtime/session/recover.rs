@@ -65,7 +65,7 @@ impl Session {
         if !is_same_boot {
             trace::set_aside_damage(&self.trace_path(), lock)?;
         }
-        let mut trace = Writer::open(&self.trace_path(), Lock(lock.0.try_clone().context("cannot open the trace")?))?;
+        let mut trace = self.writer(Lock(lock.0.try_clone().context("cannot open the trace")?))?;
         if trace.progress().standing.start.is_none() && is_same_boot || trace.length() == 0 {
             return self.erase().context("cannot remove a session that never started");
         }
@@ -98,7 +98,7 @@ impl Session {
         }
         let reason = if is_same_boot { "the supervisor was killed" } else { "the machine went down" }.into();
         trace.append(&if progress.running {
-            Record::Stop(Stop { reason, standing })
+            Record::Stop(Stop { reason, crashed: true, standing })
         } else {
             Record::Summary(standing)
         })?;
@@ -106,8 +106,11 @@ impl Session {
             .and_then(|()| fs::remove_path(&self.folder().join("socket")))
             .and_then(|()| store.sync_file_system())
             .and_then(|()| store.sync_base(&header.base))
+            .and_then(|()| trace.sync())
             .and_then(|()| fs::remove_path(&self.marker()))
-            .context("cannot tidy up the session")
+            .context("cannot tidy up the session")?;
+        self.hand_in(&self.sinks(&header, &trace.progress().standing).unwrap_or_default(), &trace.signed_head()?);
+        Ok(())
     }
 
     /// The newest tree whose every byte reached the disk.

@@ -12,7 +12,7 @@ use crate::policy::Tool;
 use crate::store::merge::Conflict;
 use crate::store::{Contents, TreeId};
 use crate::text::Text;
-use crate::trace::{self, Caller, Ending, FileChange, Header, Record, Step, Writer};
+use crate::trace::{self, Caller, Ending, FileChange, Header, Record, Step};
 use crate::workspace::{self, Undone};
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -54,7 +54,7 @@ impl Session {
             match self.access()? {
                 Access::Running(mut client) => return client.rewind(rewind, &options.via),
                 Access::Stopped(lock) => {
-                    let trace = Writer::open(&self.trace_path(), lock)?;
+                    let trace = self.writer(lock)?;
                     if !trace.progress().standing.unsaved {
                         break trace;
                     }
@@ -81,7 +81,7 @@ impl Session {
             })
         });
         let step = step.context("cannot read the step")?;
-        trace.amend([Record::Step(Box::new(step.clone()))])?;
+        self.amend_stopped(&mut trace, [Record::Step(Box::new(step.clone()))])?;
         Ok(step.into())
     }
 }

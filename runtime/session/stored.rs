@@ -10,7 +10,8 @@ use crate::store::{Contents, TreeId};
 use crate::sys::fs;
 use crate::sys::lock::Lock;
 use crate::text::count;
-use crate::trace::{self, CallId, Header, Posting, Reader, Record, Standing, StepView, Stream, Streams, Writer};
+use crate::trace::Steps;
+use crate::trace::{self, CallId, Header, Posting, Reader, Record, Standing, StepView, Stream, Streams};
 use crate::workspace::Delivery;
 use crate::workspace::git::refs;
 
@@ -34,8 +35,16 @@ impl Session {
         &self.name
     }
 
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
     pub fn header(&self) -> Result<Header> {
-        trace::header(&self.trace_path())
+        let mut header = trace::header(&self.trace_path())?;
+        if self.home.is_unpacked {
+            (header.base.layers, header.foreign) = (Vec::new(), true);
+        }
+        Ok(header)
     }
 
     /// Connects to the session, which must be running.
@@ -55,7 +64,8 @@ impl Session {
                 _ => Err(error),
             }),
             Access::Stopped(_) => Ok(()),
-        }
+        }?;
+        self.settle_with_sinks()
     }
 
     /// Where the session stands, with what background jobs have changed so far made a step.
@@ -68,9 +78,14 @@ impl Session {
     }
 
     /// The steps from 1 on.
-    pub fn steps(&self) -> Result<impl Iterator<Item = Result<StepView>> + use<>> {
+    pub fn steps(&self) -> Result<Steps> {
         self.standing()?;
-        Ok(trace::steps(Reader::open(&self.trace_path())?))
+        Reader::open(&self.trace_path()).map(Steps::new)
+    }
+
+    /// Whether a supervisor, or some other command, has the trace open for writing.
+    pub fn is_in_use(&self) -> bool {
+        Lock::is_held(&self.trace_path())
     }
 
     pub fn step(&self, number: u64) -> Result<StepView> {
@@ -82,6 +97,10 @@ impl Session {
     pub fn tree_at(&self, number: u64) -> Result<TreeId> {
         if number == 0 {
             return Ok(self.header()?.tree);
+        }
+        // Bisecting trusts the order and the layout of the records.
+        if self.home.is_unpacked {
+            return Ok(self.step(number)?.step.tree);
         }
         let find = || trace::find_step(&self.trace_path(), number).context("cannot read the trace");
         match find()? {
@@ -154,8 +173,8 @@ impl Session {
         match self.access()? {
             Access::Running(mut client) => client.post(postings),
             Access::Stopped(lock) => {
-                let mut trace = Writer::open(&self.trace_path(), lock)?;
-                trace.amend(postings.records(super::launch::caller(via)))?;
+                let mut trace = self.writer(lock)?;
+                self.amend_stopped(&mut trace, postings.records(super::launch::caller(via)))?;
                 Ok(trace.progress().standing.clone())
             }
         }
@@ -175,6 +194,7 @@ impl Session {
                 Err(error) => return Err(error),
             }
         };
+        self.settle_with_sinks().or_else(|error| if force { Ok(()) } else { Err(error) })?;
         self.erase().with_context(|| format!("cannot remove {}", self.name))
     }
 
@@ -252,6 +272,9 @@ impl Session {
 
     /// For readers, who need not wait for a stopped session's supervisor to finish tidying up.
     fn reach(&self) -> Result<Option<Client>> {
+        if self.home.is_unpacked {
+            return Ok(None);
+        }
         if let Some(client) = self.try_connect() {
             return Ok(Some(client));
         }
@@ -266,6 +289,7 @@ impl Session {
 
     /// Waits until the session is either running or stopped, and recovers it if it crashed.
     pub(super) fn access(&self) -> Result<Access> {
+        self.home.check_not_unpacked()?;
         let began = Instant::now();
         loop {
             if let Some(client) = self.try_connect() {

@@ -17,7 +17,8 @@ use crate::text::Text;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Base {
-    /// Newest first. Each holds what changed since the next, as an overlay reads it.
+    /// Newest first. Each holds what changed since the next, as an overlay reads it. With none, as
+    /// in a bundle, every file has an object.
     pub layers: Vec<String>,
     pub tree: TreeId,
 }
@@ -64,7 +65,7 @@ impl Contents {
     }
 
     pub fn open(&self, path: &Text, blob: Id, size: u64) -> io::Result<File> {
-        let found = if self.is_in_base(path, blob, size)? {
+        let found = if !self.layers.is_empty() && self.is_in_base(path, blob, size)? {
             self.layers.iter().find_map(|layer| fs::open_file(layer, path).ok()).map(|(file, _)| file)
         } else {
             File::open(self.store.path(blob)).ok()

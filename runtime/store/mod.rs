@@ -9,6 +9,7 @@ mod objects;
 pub mod patch;
 mod reach;
 mod tree;
+mod walk;
 
 pub use base::{Base, Contents};
 pub use changes::{Change, ChangeKind};
@@ -16,3 +17,4 @@ pub use id::Id;
 pub use objects::{Store, copy_and_hash, hash_file};
 pub use reach::{Pin, Reached};
 pub use tree::{Entry, Kind, Time, Tree, TreeId};
+pub use walk::{Extent, Object, Walk};

@@ -78,6 +78,32 @@ impl Store {
         Ok((id, size))
     }
 
+    /// Stores what `reader` has, if it hashes to `expected`. Returns whether it did.
+    pub fn put_stream(&self, mut reader: impl io::Read, expected: Id) -> io::Result<bool> {
+        let mut draft = self.draft(expected)?;
+        let size = io::copy(&mut reader, draft.as_file_mut())?;
+        let is_whole = hash_file(draft.as_file(), size)? == (expected, size);
+        is_whole.then(|| self.publish(draft, expected, size)).transpose().map(|_| is_whole)
+    }
+
+    /// Takes in every object of a store on the same file system.
+    pub fn adopt(&self, other: &Self) -> io::Result<()> {
+        for (id, path) in other.object_files()?.into_iter().filter_map(|(id, path)| Some((id?, path))) {
+            if !self.has(id, std::fs::metadata(&path)?.len()) {
+                std::fs::create_dir_all(self.folder(id))?;
+                crate::sys::fs::remove_path(&self.path(id))?;
+                std::fs::hard_link(path, self.path(id))?;
+                self.rely_on(id);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn open(&self, id: Id) -> io::Result<File> {
+        File::open(self.path(id))
+            .map_err(|error| io::Error::new(error.kind(), format!("stored object {id:.16}: {error}")))
+    }
+
     /// Reads a small object, and checks it against its name.
     pub fn read(&self, id: Id) -> io::Result<Vec<u8>> {
         let described = |error: io::Error| io::Error::new(error.kind(), format!("stored object {id:.16}: {error}"));

@@ -38,6 +38,31 @@ pub fn write(out: &mut dyn Write, contents: &Contents, change: &Change) -> io::R
     }
 }
 
+/// For people, in about `most` bytes. Binary files, and what a patch can't say, get a line each.
+pub fn for_reading(contents: &Contents, changes: &[Change], most: usize) -> io::Result<String> {
+    const LARGEST_READ: u64 = 4 << 20;
+    let mut text = String::new();
+    for (shown, change) in changes.iter().enumerate() {
+        if text.len() >= most {
+            text += &format!("[pinfold: {} more files left out]\n", changes.len() - shown);
+            break;
+        }
+        let (before, after, mut patch) = (change.before.as_ref(), change.after.as_ref(), Vec::new());
+        let is_small = before.iter().chain(&after).all(|entry| entry.bytes() <= LARGEST_READ);
+        let is_text = is_small && texts(contents, &change.path, before, after)?.is_some();
+        is_text.then(|| write(&mut patch, contents, change)).transpose()?;
+        if patch.is_empty() {
+            let side = |entry: Option<&Entry>| {
+                entry.map_or("nothing".into(), |entry| format!("{} bytes, mode {:o}", entry.bytes(), entry.mode))
+            };
+            let what = if is_text || change.is_folder() { "" } else { "binary or large: " };
+            writeln!(patch, "diff {}\n{what}was {}; is {}", quoted("", &change.path), side(before), side(after))?;
+        }
+        text += &crate::text::clipped(crate::text::escape(&patch, "\n\t").as_bytes(), most);
+    }
+    Ok(text)
+}
+
 fn write_file(
     out: &mut dyn Write,
     contents: &Contents,
@@ -97,7 +122,8 @@ fn texts(
     Ok(Some([read(before)?, read(after)?]).filter(|sides| !sides.iter().any(|side| is_binary(side))))
 }
 
-fn write_hunks(out: &mut dyn Write, old: &[u8], new: &[u8]) -> io::Result<()> {
+/// The changed lines, as in a unified diff.
+pub fn write_hunks(out: &mut dyn Write, old: &[u8], new: &[u8]) -> io::Result<()> {
     let input = InternedInput::new(old, new);
     let mut diff = Diff::compute(Algorithm::Myers, &input);
     diff.postprocess_lines(&input);

@@ -12,7 +12,7 @@ use super::{Id, Store};
 use crate::text::Text;
 
 const LARGEST_LEAF: u64 = 128;
-const FAN_OUT: usize = 32;
+pub(super) const FAN_OUT: usize = 32;
 const MOST_CACHED_NODES: usize = 1024;
 
 /// Names a whole workspace, with the mode and time of its root.
@@ -112,6 +112,33 @@ impl Entry {
             Kind::File { size, .. } => *size,
             Kind::Link(_) => 0,
             Kind::Folder(tree) => tree.bytes,
+        }
+    }
+}
+
+impl Node {
+    pub(super) fn summary(&self, id: Id) -> Tree {
+        match self {
+            Node::Leaf(entries) => Tree {
+                node: id,
+                content: Id::of_value(&(
+                    0u8,
+                    entries.iter().map(|(name, entry)| (name, entry.content())).collect::<Vec<_>>(),
+                )),
+                entries: entries.len() as u64,
+                folders: entries.iter().filter(|(_, entry)| entry.folder().is_some()).count() as u64,
+                bytes: entries.iter().map(|(_, entry)| entry.bytes()).fold(0, u64::saturating_add),
+            },
+            Node::Split(parts) => Tree {
+                node: id,
+                content: Id::of_value(&(
+                    1u8,
+                    parts.iter().map(|part| part.map(|part| part.content)).collect::<Vec<_>>(),
+                )),
+                entries: parts.iter().flatten().map(|part| part.entries).fold(0, u64::saturating_add),
+                folders: parts.iter().flatten().map(|part| part.folders).fold(0, u64::saturating_add),
+                bytes: parts.iter().flatten().map(|part| part.bytes).fold(0, u64::saturating_add),
+            },
         }
     }
 }
@@ -268,28 +295,7 @@ impl Store {
 
     fn save(&self, node: Node) -> io::Result<Tree> {
         let id = self.put(&postcard::to_stdvec(&node).map_err(io::Error::other)?)?;
-        Ok(match &node {
-            Node::Leaf(entries) => Tree {
-                node: id,
-                content: Id::of_value(&(
-                    0u8,
-                    entries.iter().map(|(name, entry)| (name, entry.content())).collect::<Vec<_>>(),
-                )),
-                entries: entries.len() as u64,
-                folders: entries.iter().filter(|(_, entry)| entry.folder().is_some()).count() as u64,
-                bytes: entries.iter().map(|(_, entry)| entry.bytes()).sum(),
-            },
-            Node::Split(parts) => Tree {
-                node: id,
-                content: Id::of_value(&(
-                    1u8,
-                    parts.iter().map(|part| part.map(|part| part.content)).collect::<Vec<_>>(),
-                )),
-                entries: parts.iter().flatten().map(|part| part.entries).sum(),
-                folders: parts.iter().flatten().map(|part| part.folders).sum(),
-                bytes: parts.iter().flatten().map(|part| part.bytes).sum(),
-            },
-        })
+        Ok(node.summary(id))
     }
 
     pub(super) fn node(&self, tree: &Tree) -> io::Result<Arc<Node>> {

@@ -116,6 +116,18 @@ pub fn signal(pid: i32, number: i32) -> io::Result<()> {
     check(unsafe { libc::kill(pid, number) }).map(drop)
 }
 
+/// A descriptor for a process, which stays good when its id is used again.
+pub fn handle(pid: i32) -> io::Result<std::os::fd::OwnedFd> {
+    let pid = Pid::from_raw(pid).ok_or(rustix::io::Errno::SRCH)?;
+    Ok(rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?)
+}
+
+/// Waits for the end of the process that `handle` is for.
+pub fn ends_within(handle: impl std::os::fd::AsFd, patience: Duration) -> bool {
+    let mut polled = [rustix::event::PollFd::new(&handle, rustix::event::PollFlags::IN)];
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, patience.try_into().ok().as_ref())) == Ok(1)
+}
+
 /// Reads another process's soft and hard `RLIMIT_LOCKS`.
 pub fn lock_limit(pid: i32) -> io::Result<(u64, u64)> {
     let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };

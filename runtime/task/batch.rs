@@ -56,9 +56,10 @@ impl<'a> Batch<'a> {
         for task in &tasks {
             task.id.parse::<SessionName>()?;
             if checked.insert((&task.policy, &task.leases)) {
-                let mut policy = options().for_task(task.clone()).load_policy(None)?;
+                let options = options().for_task(task.clone());
+                let mut policy = options.load_policy(None).and_then(|_| options.own_policy())?;
                 // Neither a new ceiling nor another task's paths are a reason to do finished work again.
-                (policy.ceilings, policy.workspace.protect) = Default::default();
+                policy.workspace.protect.clear();
                 policies.entry(task.policy.clone()).or_insert(Id::of_value(&policy));
             }
         }
@@ -223,6 +224,18 @@ impl<'a> Batch<'a> {
             }
         }
     }
+}
+
+/// The newest session of each task of a file that has run.
+pub fn sessions_of(home: &Home, path: &Path) -> Result<Vec<Session>> {
+    let mut headers: Vec<_> = home.sessions().into_iter().filter_map(|one| Some((one.header().ok()?, one))).collect();
+    headers.sort_by(|(a, _), (b, _)| a.created.cmp(&b.created));
+    let batched = headers.into_iter().filter(|(header, _)| header.labels.contains_key(KEY));
+    let mut newest: HashMap<_, _> =
+        batched.filter_map(|(header, session)| header.task.map(|task| ((task.id, task.dir), session))).collect();
+    let found: Vec<_> =
+        contract::load(path)?.into_iter().filter_map(|task| newest.remove(&(task.id, task.dir))).collect();
+    Some(found).filter(|found| !found.is_empty()).ok_or("none of its tasks has run").with_context(|| Text::from(path))
 }
 
 /// Whether there is nothing more for the agent to do, short of something from a person.

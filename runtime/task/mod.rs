@@ -10,7 +10,7 @@ mod schedule;
 mod shell;
 mod verify;
 
-pub use batch::{Batch, Outcome};
+pub use batch::{Batch, Outcome, sessions_of};
 pub use handoff::{Handoff, answer, block, claim, handoff, note, submit_plan, waiting};
 pub use prepare::{load_one, prepare};
 pub use verify::{judge, verify};

@@ -1,18 +1,20 @@
-//! The trace on disk. Each line holds the hash of the line before it.
+//! Reading a trace. Each line holds the hash of the line before it.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Header, Progress, Record, Step, VERSION};
-use crate::error::{Context, Error, ErrorKind, Result};
+use super::{Header, PublicKey, Record, Step, VERSION};
+use crate::error::{Context, Error, Result};
 use crate::store::Id;
-use crate::sys::lock::Lock;
 use crate::text::Text;
+
+/// More than a step that changes every file of the largest source needs.
+const LONGEST_LINE: u64 = 512 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Line<R> {
@@ -21,13 +23,17 @@ pub struct Line<R> {
     pub time: String,
     #[serde(flatten)]
     pub record: R,
+    /// The key that signs the records from here on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signer: Option<PublicKey>,
 }
 
 /// A place in the chain.
-#[derive(Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Position {
-    records: u64,
-    hash: Id,
+    pub(super) records: u64,
+    pub(super) hash: Id,
+    pub(super) signer: Option<PublicKey>,
     length: u64,
 }
 
@@ -37,8 +43,9 @@ impl Position {
     }
 
     /// The place after `line`, which includes its newline. The hash does not.
-    fn after(self, line: &[u8]) -> Self {
+    pub(super) fn after(self, line: &[u8], signer: Option<PublicKey>) -> Self {
         Self {
+            signer: signer.or(self.signer),
             records: self.records + 1,
             hash: Id::of(&line[..line.len() - 1]),
             length: self.length + line.len() as u64,
@@ -46,11 +53,12 @@ impl Position {
     }
 }
 
-/// Reads records in order, checking the chain. It stops at a last line that is still being written.
+/// Reads records in order, checking the chain. It stops at a last line that is still being written,
+/// and can be asked again.
 pub struct Reader {
     file: BufReader<File>,
     head: Position,
-    line: Vec<u8>,
+    pub(super) line: Vec<u8>,
     name: Text,
 }
 
@@ -72,10 +80,22 @@ impl Reader {
         self.head
     }
 
-    fn read(&mut self) -> Result<Option<Line<Record>>> {
+    /// Returns whether there was a whole line. Half a line is read again the next time.
+    pub(super) fn read_line(&mut self) -> Result<bool> {
         self.line.clear();
-        self.file.read_until(b'\n', &mut self.line).with_context(|| format!("cannot read {}", self.name))?;
-        if !self.line.ends_with(b"\n") {
+        let read = (&mut self.file).take(LONGEST_LINE).read_until(b'\n', &mut self.line);
+        let is_whole = self.line.ends_with(b"\n");
+        read.and_then(|length| match length as u64 {
+            _ if is_whole => Ok(()),
+            LONGEST_LINE => Err(io::Error::other("a record is too long")),
+            _ => self.file.seek_relative(-(length as i64)),
+        })
+        .with_context(|| format!("cannot read {}", self.name))?;
+        Ok(is_whole)
+    }
+
+    fn read(&mut self) -> Result<Option<Line<Record>>> {
+        if !self.read_line()? {
             return Ok(None);
         }
         let broken = |why: String| Error::declined(format!("{}:{}: {why}", self.name, self.head.records + 1));
@@ -88,7 +108,7 @@ impl Reader {
         if line.seq != self.head.records || line.prev != self.head.hash {
             return Err(broken("the trace is damaged: this record does not follow the one before it".into()));
         }
-        self.head = self.head.after(&self.line);
+        self.head = self.head.after(&self.line, line.signer);
         Ok(Some(line))
     }
 
@@ -146,22 +166,6 @@ pub fn find_step(path: &Path, number: u64) -> io::Result<Option<Step>> {
     Ok(None)
 }
 
-/// After a power cut, moves the records from the first damaged one on to a file beside the trace.
-pub fn set_aside_damage(path: &Path, Lock(file): &Lock) -> Result<()> {
-    let mut reader = Reader::open(path)?;
-    if !reader.any(|line| line.is_err_and(|error| error.kind == ErrorKind::Declined)) {
-        return Ok(());
-    }
-    let moved = reader.file.seek(SeekFrom::Start(reader.head.length)).and_then(|_| {
-        io::copy(
-            &mut reader.file,
-            &mut File::options().append(true).create(true).open(path.with_extension("damaged"))?,
-        )?;
-        file.set_len(reader.head.length)
-    });
-    moved.context("cannot mend the trace")
-}
-
 /// The last record, if it is a short one.
 pub(super) fn last_record(path: &Path) -> Option<Record> {
     let file = File::open(path).ok()?;
@@ -171,71 +175,6 @@ pub(super) fn last_record(path: &Path) -> Option<Record> {
     file.read_exact_at(&mut tail, offset).ok()?;
     let line = tail.strip_suffix(b"\n")?.rsplit(|&byte| byte == b'\n').next()?;
     serde_json::from_slice::<Line<Record>>(line).ok().map(|line| line.record)
-}
-
-/// Appends to a trace. Whoever holds the lock on the file is its only writer.
-pub struct Writer {
-    file: File,
-    head: Position,
-    progress: Progress,
-}
-
-impl Writer {
-    /// Continues after the last whole record of the locked file at `path`.
-    pub fn open(path: &Path, Lock(file): Lock) -> Result<Self> {
-        let mut reader = Reader::open(path)?;
-        let progress = Progress::of(&mut reader)?;
-        // A kill can leave half a line, whose act never ran.
-        if !reader.line.is_empty() {
-            file.set_len(reader.head.length).context("cannot mend the trace")?;
-        }
-        Ok(Self { file, head: reader.head, progress })
-    }
-
-    pub fn progress(&self) -> &Progress {
-        &self.progress
-    }
-
-    pub fn length(&self) -> u64 {
-        self.head.length
-    }
-
-    pub fn append(&mut self, record: &Record) -> Result<()> {
-        self.append_at(now(), record)
-    }
-
-    /// Adds records to a stopped session, durably.
-    pub fn amend(&mut self, records: impl IntoIterator<Item = Record>) -> Result<()> {
-        records.into_iter().try_for_each(|record| self.append(&record))?;
-        self.append(&Record::Summary(self.progress.standing.clone()))?;
-        self.sync().context("cannot sync the trace")
-    }
-
-    pub fn append_at(&mut self, time: String, record: &Record) -> Result<()> {
-        let line = Line { seq: self.head.records, prev: self.head.hash, time, record };
-        let mut bytes = serde_json::to_vec(&line).context("cannot encode a record")?;
-        bytes.push(b'\n');
-        if let Err(error) = self.file.write_all_at(&bytes, self.head.length) {
-            let _ = self.file.set_len(self.head.length);
-            return Err(error).context("cannot write the trace");
-        }
-        self.head = self.head.after(&bytes);
-        self.progress.apply(record);
-        Ok(())
-    }
-
-    /// Moves the clocks forward between records.
-    pub fn advance(&mut self, meters: super::Meters) {
-        self.progress.standing.advance(meters);
-    }
-
-    pub fn unlock(&self) -> io::Result<()> {
-        Lock::release(&self.file)
-    }
-
-    pub fn sync(&self) -> io::Result<()> {
-        self.file.sync_all()
-    }
 }
 
 /// The time, as records have it.

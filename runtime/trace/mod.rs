@@ -1,17 +1,32 @@
-//! A session's record: hash-chained JSON Lines, written ahead of what they describe.
+//! A session's record: hash-chained, signed JSON Lines, written ahead of what they describe.
 
 mod approval;
+pub mod bundle;
+mod chain;
 mod connection;
 mod file;
+mod head;
+mod header;
+mod key;
+mod process;
 mod progress;
 mod record;
+mod step;
 mod steps;
 mod task;
+mod writer;
 
 pub use approval::{Answered, Asked};
+pub use chain::{Chain, Fault, Signer};
 pub use connection::{Connection, Peer, Published, Route};
-pub use file::{Position, Reader, Writer, find_step, header, now, set_aside_damage};
+pub use file::{Line, Position, Reader, find_step, header, now};
+pub use head::Head;
+pub use header::{Enforcer, Header, Image, LeftOut, Origin, Start, View};
+pub use key::{Key, PublicKey};
+pub use process::{Identity, Process, Script};
 pub use progress::{Progress, Standing};
 pub use record::*;
-pub use steps::{StepView, steps};
+pub use step::{Ending, FileChange, Outcome, Rewinding, Step, Stream, Streams, Usage};
+pub use steps::{StepView, Steps};
 pub use task::{Artifact, Checked, Finding, Lease, TaskEvent, TaskRecord, TaskState, Verdict, Verification};
+pub use writer::{Writer, set_aside_damage};

@@ -35,6 +35,8 @@ pub struct Standing {
 
 #[derive(Debug, Clone, Default)]
 pub struct Progress {
+    /// The session's name, and when it was made.
+    pub identity: (String, String),
     pub standing: Standing,
     pub last_call: CallId,
     pub last_process: u64,
@@ -89,6 +91,7 @@ impl Progress {
         let standing = &mut self.standing;
         match record {
             Record::Session(header) => {
+                self.identity = (header.session.clone(), header.created.clone());
                 (standing.tree, standing.applied) = (header.tree, header.tree);
                 standing.ledger = Ledger::new(header.policy.budget.clone());
                 standing.bind(&header.policy.ceilings);

@@ -1,13 +1,13 @@
 //! The records of a trace. `docs/trace.md` describes them for people who read the file.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
-use super::{Answered, Asked, Connection, Lease, Published, Standing, TaskRecord, TaskState};
-use crate::contract::{Contract, Planning};
-use crate::policy::{Account, Ceiling, Decision, Denial, Ledger, Policy, Span, Tool};
-use crate::store::{Base, Change, ChangeKind, Id, TreeId};
+use super::{
+    Answered, Asked, Connection, Ending, FileChange, Header, Origin, Process, Standing, Start, Step, Streams,
+    TaskRecord,
+};
+use crate::policy::{Account, Ceiling, Denial, Ledger, Span, Tool};
+use crate::store::{Id, TreeId};
 use crate::text::Text;
 
 /// The format of traces. Every later release must open every earlier version.
@@ -80,51 +80,6 @@ impl Record {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Header {
-    pub version: u32,
-    pub pinfold: String,
-    pub session: String,
-    pub created: String,
-    pub user: String,
-    pub host: String,
-    pub source: Text,
-    /// Where commands start.
-    pub cwd: Text,
-    pub commit: Option<String>,
-    pub labels: BTreeMap<String, String>,
-    pub policy: Policy,
-    pub image: Image,
-    pub base: Base,
-    pub tree: TreeId,
-    /// What the source has and the workspace does not.
-    pub left_out: LeftOut,
-    /// As asked for. A host port of 0 is any free one.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub publish: Vec<Published>,
-    /// The session whose workspace is this one's step 0.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub from: Option<Origin>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub task: Option<Contract>,
-    /// The sessions whose work is in step 0, because its task needs them.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub after: Vec<String>,
-}
-
-impl Header {
-    /// Whether work must wait for a plan to be approved.
-    pub fn is_planning(&self, state: &TaskState) -> bool {
-        self.task.as_ref().is_some_and(|task| task.plan == Planning::Approved) && state.plan_approved != Some(true)
-    }
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Origin {
-    pub session: String,
-    pub step: u64,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Fork {
     pub caller: Caller,
     pub parent: Origin,
@@ -152,87 +107,6 @@ pub struct Apply {
 pub struct Branch {
     pub name: String,
     pub commit: String,
-}
-
-/// What a rollback or an undo did.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Rewinding {
-    /// The step that was returned to, or taken back.
-    pub target: u64,
-    pub caller: Caller,
-    /// The jobs that were held still meanwhile.
-    pub paused: Vec<CallId>,
-    /// The jobs that could not be, and were ended.
-    pub ended: Vec<CallId>,
-    /// Ignored files that an undo left as they are, because later steps changed them too.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub kept: Vec<Text>,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct LeftOut {
-    /// Untracked files that are named like credentials.
-    pub credentials: Vec<Text>,
-    /// Unreadable files, sockets, FIFOs and devices.
-    pub skipped: Vec<Text>,
-    /// Pinfold's state folder, if it is inside the source.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub state: Option<Text>,
-}
-
-/// The files that a session sees besides its workspace.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Image {
-    pub name: String,
-    /// The value of `PATH`.
-    pub path: Text,
-    pub home: Text,
-    /// Host paths that are visible, read-only.
-    pub read_only: Vec<Text>,
-    /// Host folders that are visible, and whose changes stay in the session.
-    pub caches: Vec<Text>,
-    /// Paths inside those that are covered up.
-    pub masked: Vec<Text>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Start {
-    pub caller: Caller,
-    pub backend: String,
-    pub view: View,
-    pub kernel: String,
-    pub boot: String,
-    /// What holds each limit.
-    pub enforcement: BTreeMap<String, Enforcer>,
-    /// The names of the variables passed in from outside. Their values are not recorded.
-    pub env_passed: Vec<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub published: Vec<Published>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub leases: Vec<Lease>,
-    /// Promises that this policy weakens.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub weakened: Vec<String>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum View {
-    Overlay,
-    Folder,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Enforcer {
-    CgroupV1,
-    CgroupV2,
-    Rlimit,
-    Affinity,
-    /// The host has no more CPUs than the limit.
-    Hardware,
-    Watchdog,
-    Supervisor,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -295,189 +169,6 @@ impl Call {
     }
 }
 
-/// One exec, allowed or not.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Process {
-    pub call: CallId,
-    pub id: u64,
-    /// The exec that started it: the same process's last one, or its nearest ancestor's.
-    pub parent: Option<u64>,
-    pub pid: i32,
-    pub ppid: i32,
-    pub exe: Text,
-    pub argv: Vec<Text>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub interpreter: Option<Text>,
-    pub decision: Decision,
-    pub rule: Option<String>,
-    /// The narrowest rules that allow it.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub needs: Vec<String>,
-    /// The request that a person was asked.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub approval: Option<u64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub script: Option<Script>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub denial: Option<Denial>,
-}
-
-/// A script run from a place that the session can write, as it was then.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Script {
-    pub path: Text,
-    pub blob: Id,
-    /// Of the whole file. The blob holds the start of a very large one.
-    pub size: u64,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Step {
-    pub step: u64,
-    pub call: Option<CallId>,
-    pub tool: Tool,
-    #[serde(flatten)]
-    pub ending: Ending,
-    pub duration_ms: f64,
-    pub usage: Usage,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub streams: Streams,
-    pub changes: Vec<FileChange>,
-    pub denials: Vec<Denial>,
-    /// The calls that ran at the same time. A change belongs to the first of them to end after it.
-    pub overlaps: Vec<CallId>,
-    /// Whether processes that it started were still running.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub has_job: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub rewind: Option<Rewinding>,
-    pub tree: TreeId,
-    /// The workspace's content, without its times.
-    pub content: Id,
-    pub meters: Meters,
-}
-
-impl Step {
-    /// A step with nothing else filled in.
-    pub fn new(tool: Tool, ending: Ending) -> Self {
-        Self {
-            step: 0,
-            call: None,
-            tool,
-            ending,
-            duration_ms: 0.0,
-            usage: Usage::default(),
-            streams: Streams::default(),
-            changes: Vec::new(),
-            denials: Vec::new(),
-            overlaps: Vec::new(),
-            has_job: false,
-            rewind: None,
-            tree: TreeId::default(),
-            content: Id::default(),
-            meters: Meters::default(),
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Ending {
-    pub outcome: Outcome,
-    /// What `exec` exits with. There is none while the command is running.
-    pub exit_code: Option<i32>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub signal: Option<i32>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Exited,
-    Signaled,
-    TimedOut,
-    Denied,
-    OverBudget,
-    OverLimit,
-    Running,
-    Interrupted,
-}
-
-impl Ending {
-    pub const SUCCESS: Self = Self::exited(0);
-
-    pub const fn exited(code: i32) -> Self {
-        Self { outcome: Outcome::Exited, exit_code: Some(code), signal: None }
-    }
-
-    pub fn signaled(signal: i32) -> Self {
-        Self { outcome: Outcome::Signaled, exit_code: Some(signal.saturating_add(128)), signal: Some(signal) }
-    }
-
-    /// An ending that Pinfold brought about.
-    pub fn imposed(outcome: Outcome) -> Self {
-        let exit_code = match outcome {
-            Outcome::Running => None,
-            Outcome::TimedOut => Some(124),
-            Outcome::Denied | Outcome::OverBudget => Some(126),
-            _ => Some(128 + libc::SIGKILL),
-        };
-        Self { outcome, exit_code, signal: None }
-    }
-
-    pub fn failed(self) -> bool {
-        self.exit_code.is_some_and(|code| code != 0)
-    }
-}
-
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Usage {
-    /// Of the command and the children that it waited for.
-    pub cpu_ms: f64,
-    /// Of the largest of those processes.
-    pub peak_memory: u64,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Streams {
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stdin: Option<Stream>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stdout: Option<Stream>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stderr: Option<Stream>,
-}
-
-/// What is kept of a stream. If `dropped` is not 0, that many bytes are missing after the first `head`.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Stream {
-    pub blob: Id,
-    pub head: u64,
-    pub dropped: u64,
-}
-
-impl Stream {
-    /// The kept bytes, with a line that says where some are missing.
-    pub fn mark_gap(head: u64, dropped: u64, mut kept: Vec<u8>) -> Vec<u8> {
-        if dropped > 0 {
-            let at = (head as usize).min(kept.len());
-            kept.splice(at..at, format!("\n[pinfold: {dropped} bytes dropped]\n").into_bytes());
-        }
-        kept
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct FileChange {
-    pub path: Text,
-    pub kind: ChangeKind,
-}
-
-impl From<&Change> for FileChange {
-    fn from(change: &Change) -> Self {
-        Self { path: change.path.clone(), kind: change.kind() }
-    }
-}
-
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JobEnd {
     pub call: CallId,
@@ -513,10 +204,13 @@ pub struct Meters {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Stop {
     pub reason: String,
+    /// Set if a later command wrote it, because the supervisor never did.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub crashed: bool,
     /// The sum of the records before it, so that a listing need not read them.
     pub standing: Standing,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Answered, Call, CallId, Caller, Connection, Process, Reader, Record, Step};
+use super::{Answered, Call, CallId, Caller, Connection, Line, Process, Progress, Reader, Record, Step};
 use crate::error::Result;
 use crate::policy::Tool;
-use crate::text::Text;
+use crate::text::{Text, command_line};
 
 #[derive(Debug, Serialize)]
 pub struct StepView {
@@ -19,6 +19,12 @@ pub struct StepView {
     pub cwd: Option<Text>,
     pub env: Vec<Text>,
     pub caller: Option<Caller>,
+    /// The whole record of its call.
+    #[serde(skip)]
+    pub request: Option<Call>,
+    /// The jobs that were running when its call began.
+    #[serde(skip)]
+    pub jobs_before: Vec<CallId>,
     pub processes: Vec<Process>,
     /// Those that were closed or refused since its call began.
     pub connections: Vec<Connection>,
@@ -29,71 +35,100 @@ pub struct StepView {
 
 #[derive(Default)]
 struct Deeds {
+    jobs_before: Vec<CallId>,
     processes: Vec<Process>,
     connections: Vec<Connection>,
     approvals: Vec<Answered>,
 }
 
 /// The steps from 1 on. Memory grows with the calls that are open at once, not with the trace.
-pub fn steps(reader: Reader) -> impl Iterator<Item = Result<StepView>> {
-    let mut progress = super::Progress::default();
-    let mut session = String::new();
-    let mut open: BTreeMap<CallId, (Call, Deeds)> = BTreeMap::new();
-    // What jobs started after their calls had ended. It belongs to the next background step.
-    let mut strays = Deeds::default();
-    reader.filter_map(move |line| {
-        let line = match line {
-            Ok(line) => line,
-            Err(error) => return Some(Err(error)),
-        };
-        progress.apply(&line.record);
+/// After its end it can be asked again, and has the steps that were written since.
+pub struct Steps {
+    reader: Reader,
+    progress: Progress,
+    open: BTreeMap<CallId, (Call, Deeds)>,
+    /// What jobs started after their calls had ended. It belongs to the next background step.
+    strays: Deeds,
+}
+
+impl Steps {
+    pub fn new(reader: Reader) -> Self {
+        Self { reader, progress: Progress::default(), open: BTreeMap::new(), strays: Deeds::default() }
+    }
+
+    /// The sum of the records that have been read.
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    fn take_in(&mut self, line: Line<Record>) -> Option<StepView> {
+        self.progress.apply(&line.record);
         match line.record {
-            Record::Session(header) => session = header.session,
-            Record::Call(call) => drop(open.insert(call.call, (call, Deeds::default()))),
-            Record::Process(process) => deeds(&mut open, Some(process.call), &mut strays).processes.push(process),
-            Record::Answer(answered) => deeds(&mut open, Some(answered.call), &mut strays).approvals.push(answered),
+            Record::Call(call) => {
+                let jobs_before = self.progress.jobs.iter().copied().collect();
+                self.open.insert(call.call, (call, Deeds { jobs_before, ..Deeds::default() }));
+            }
+            Record::Process(process) => self.deeds(Some(process.call)).processes.push(process),
+            Record::Answer(answered) => self.deeds(Some(answered.call)).approvals.push(answered),
             Record::Connect(connection) if connection.denial.is_none() => {}
             Record::Connect(connection) | Record::Disconnect(connection) => {
-                deeds(&mut open, connection.peer.call, &mut strays).connections.push(connection)
+                self.deeds(connection.peer.call).connections.push(connection)
             }
-            Record::Step(step) => {
-                let (call, Deeds { processes, connections, approvals }) =
-                    match step.call.and_then(|call| open.remove(&call)) {
-                        Some((call, processes)) => (Some(call), processes),
-                        None if step.tool == Tool::Background => (None, std::mem::take(&mut strays)),
-                        None => (None, Deeds::default()),
-                    };
-                let (argv, cwd, env, caller) =
-                    call.map_or_else(Default::default, |call| (call.argv, Some(call.cwd), call.env, Some(call.caller)));
-                let truncated =
-                    [step.streams.stdout, step.streams.stderr].iter().flatten().any(|kept| kept.dropped > 0);
-                let budget_left = progress.standing.ledger.left().to_table();
-                let (session, time, step) = (session.clone(), line.time, *step);
-                return Some(Ok(StepView {
-                    session,
-                    time,
-                    step,
-                    argv,
-                    cwd,
-                    env,
-                    caller,
-                    processes,
-                    connections,
-                    approvals,
-                    truncated,
-                    budget_left,
-                }));
-            }
+            Record::Step(step) => return Some(self.view(line.time, *step)),
             _ => {}
         }
         None
-    })
+    }
+
+    fn view(&mut self, time: String, step: Step) -> StepView {
+        let (request, deeds) = match step.call.and_then(|call| self.open.remove(&call)) {
+            Some((call, deeds)) => (Some(call), deeds),
+            None if step.tool == Tool::Background => (None, std::mem::take(&mut self.strays)),
+            None => (None, Deeds::default()),
+        };
+        let call = request.as_ref();
+        StepView {
+            session: self.progress.identity.0.clone(),
+            time,
+            argv: call.map(|call| call.argv.clone()).unwrap_or_default(),
+            cwd: call.map(|call| call.cwd.clone()),
+            env: call.map(|call| call.env.clone()).unwrap_or_default(),
+            caller: call.map(|call| call.caller.clone()),
+            request,
+            jobs_before: deeds.jobs_before,
+            processes: deeds.processes,
+            connections: deeds.connections,
+            approvals: deeds.approvals,
+            truncated: [step.streams.stdout, step.streams.stderr].iter().flatten().any(|kept| kept.dropped > 0),
+            budget_left: self.progress.standing.ledger.left().to_table(),
+            step,
+        }
+    }
+
+    fn deeds(&mut self, call: Option<CallId>) -> &mut Deeds {
+        call.and_then(|call| self.open.get_mut(&call)).map_or(&mut self.strays, |(_, own)| own)
+    }
 }
 
-fn deeds<'a>(
-    open: &'a mut BTreeMap<CallId, (Call, Deeds)>,
-    call: Option<CallId>,
-    strays: &'a mut Deeds,
-) -> &'a mut Deeds {
-    call.and_then(|call| open.get_mut(&call)).map_or(strays, |(_, own)| own)
+impl Iterator for Steps {
+    type Item = Result<StepView>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            if let Some(view) = self.reader.next()?.map(|line| self.take_in(line)).transpose() {
+                return Some(view);
+            }
+        }
+    }
+}
+
+impl StepView {
+    /// What was asked for, on one line.
+    pub fn title(&self) -> String {
+        match (self.step.tool, &self.step.rewind) {
+            (Tool::Exec, _) => command_line(&self.argv),
+            (tool, Some(rewind)) => format!("{} {}", tool.name(), rewind.target),
+            (tool, None) => format!("{} {}", tool.name(), command_line(&self.argv)).trim_end().into(),
+        }
+    }
 }

@@ -2,11 +2,15 @@
 
 use std::collections::HashSet;
 use std::io;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::store::Contents;
 use crate::store::{Base, Reached, Store};
+use crate::sys::fs::Owner;
 
 const RETIRED: &str = "retired-";
 
@@ -34,6 +38,15 @@ impl Manifest {
     pub fn write(&self, store: &Store) -> io::Result<()> {
         std::fs::write(store.layer(&self.base.layers[0]).join("manifest.json"), serde_json::to_vec(self)?)
     }
+}
+
+/// Writes the one layer of `base` from objects.
+pub fn build_layer(store: &Arc<Store>, base: &Base, owner: Owner) -> io::Result<()> {
+    let contents = Contents::new(store.clone(), &Base { layers: Vec::new(), tree: base.tree })?;
+    let files = store.layer_files(&base.layers[0]);
+    std::fs::create_dir_all(&files)?;
+    let folder = crate::sys::fs::open_trusted_folder(&files)?;
+    super::Restorer::new(&contents, owner).folder(folder.as_fd(), &Default::default(), None, &contents.base)
 }
 
 /// The layers that are not in `used`. A source's newest base is kept for its next start if it is

@@ -23,7 +23,7 @@ pub use credentials::is_credential;
 pub use delivery::Delivery;
 pub use filter::{Filter, Patterns};
 pub use import::import;
-pub use layers::{retire_layer, retired_layers, spare_layers, unused_layers};
+pub use layers::{build_layer, retire_layer, retired_layers, spare_layers, unused_layers};
 pub use live::{Checkpoint, Workspace};
 pub use restore::Restorer;
 pub use source::Source;

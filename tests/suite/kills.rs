@@ -132,3 +132,19 @@ fn after_a_power_cut_a_session_opens_at_a_whole_step() {
         assert!(session.ask("diff", &[]).ok().contains("+lost"));
     });
 }
+
+#[test]
+fn a_session_whose_guest_is_killed_stops_and_goes_on_after_a_resume() {
+    as_each_user(|lab| {
+        let session = lab.start("");
+        session.sh("echo kept >f").ok();
+        let call = session.command("exec", &["--", "sleep", "600"]).spawn().unwrap();
+        session.wait_for_process("sleep");
+        let supervisor = session.status()["pid"].clone();
+        kill(lab.host(&format!("pgrep -P {supervisor}")).parse().unwrap());
+        Ran::of(call).fails(125, "the container has ended");
+        crate::lab::eventually("the stop", || session.status()["state"] == "stopped");
+        session.ask("resume", &[]).ok();
+        assert_eq!(session.sh("cat f").ok(), "kept");
+    });
+}

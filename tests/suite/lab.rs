@@ -22,6 +22,11 @@ pub fn in_each_view(test: impl Fn(&Lab)) {
     in_views(&["overlay", "folder"], test);
 }
 
+/// For what does not depend on who runs it.
+pub fn own_lab() -> Lab {
+    Lab::new(None, "overlay")
+}
+
 fn in_views(views: &[&'static str], test: impl Fn(&Lab)) {
     let others = rustix::process::geteuid().is_root().then_some(Some(ORDINARY_ID));
     for user in [None].into_iter().chain(others) {
@@ -180,6 +185,14 @@ impl Lab {
         Ran::of(self.pinfold_command(args).spawn().unwrap())
     }
 
+    /// Runs `pinfold` as on another machine, with a home and a state folder of its own.
+    pub fn elsewhere(&self, args: &[&str]) -> Ran {
+        self.host("mkdir -p ../other");
+        let mut command = self.pinfold_command(args);
+        command.current_dir(self.path("other")).env("HOME", self.path("other"));
+        Ran::of(command.env("PINFOLD_HOME", self.path("other/state")).spawn().unwrap())
+    }
+
     /// Writes a policy outside the source, and returns its path.
     pub fn policy(&self, text: &str) -> String {
         let path = self.path("policy.toml").to_str().unwrap().to_owned();
@@ -261,6 +274,18 @@ impl Session<'_> {
     /// Waits until a process of this name is running in the session.
     pub fn wait_for_process(&self, name: &str) {
         eventually(name, || self.ask("jobs", &["--json"]).out.contains(&format!("\"name\":\"{name}\"")));
+    }
+
+    /// Stops it, and returns the path of its bundle.
+    pub fn export(&self) -> String {
+        let path = self.lab.path(&format!("{}.tar.zst", self.name)).to_str().unwrap().to_owned();
+        self.ask("stop", &[]).ok();
+        self.ask("export", &["-o", &path]).ok();
+        path
+    }
+
+    pub fn trace_path(&self) -> PathBuf {
+        self.lab.path(&format!("state/sessions/{}/trace.jsonl", self.name))
     }
 
     /// Kills the supervisor, as a crash would.

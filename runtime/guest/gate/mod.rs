@@ -30,6 +30,7 @@ use crate::sys::process::{self, Event};
 use crate::sys::ptrace;
 use crate::sys::seccomp::{Listener, Notification};
 use crate::text::{Text, command_line};
+use crate::trace::Identity;
 use crate::trace::{CallId, Process};
 
 pub struct Gate<'a> {
@@ -317,7 +318,11 @@ impl<'a> Gate<'a> {
         }
         let (id, exe, interpreter) = (self.last_process, attempt.exe, attempt.interpreter);
         let is_urgent = parent.is_none() || denial.is_some();
+        let programs = attempt.programs.into_iter().map(|program| Identity::of(program, &argv, false));
+        let identity =
+            programs.chain(attempt.bystanders.into_iter().map(|program| Identity::of(program, &argv, true))).collect();
         let process = Process {
+            identity,
             call,
             id,
             parent,

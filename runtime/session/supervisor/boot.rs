@@ -111,6 +111,7 @@ async fn serve(
         spawn_local(supervisor.clone().hear_guest()),
         spawn_local(supervisor.clone().watch_processes()),
         spawn_local(supervisor.clone().watch_disk()),
+        spawn_local(supervisor.clone().feed_sinks()),
         spawn_local(rest_when_idle(supervisor.clone())),
     ];
     let mut clients = JoinSet::new();

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use rustix::process::{Resource, Rlimit};
 
-use super::ceilings::{CeilingWatch, take_slots};
+use super::ceilings::take_slots;
 use super::channel::Channel;
 use super::disk::Disk;
 use super::state::{Clocks, Phase, Supervisor};
@@ -63,7 +63,7 @@ impl Parts {
         log_to(&session);
         let policy = header.policy.clone().under(launch.ceilings.clone());
         holdings.extend(take_slots(&policy.ceilings)?.into_iter().map(OwnedFd::from));
-        let mut trace = Writer::open(&session.trace_path(), lock)?;
+        let mut trace = session.writer(lock)?;
         let (standing, folders, owner) = (trace.progress().standing.clone(), session.folders(), launch.user.owner());
         let reused = reusable_view(&session, &standing);
         if reused.is_none() {
@@ -172,7 +172,7 @@ impl Parts {
             is_reused,
             private,
         } = self;
-        let Launch { header, user, caller, passed, publish, leases, only_saves, .. } = launch;
+        let Launch { header, user, caller, passed, publish, leases, only_saves, git_identity, .. } = launch;
         let (standing, store) = (trace.progress().standing.clone(), workspace.contents().store.clone());
         let disk =
             disk(&session, &header, &policy, container.view, &store, &standing).context("cannot measure the disk")?;
@@ -188,6 +188,8 @@ impl Parts {
             kernel: sandbox::host::kernel(),
             boot: sys::boot_id().context("cannot read the boot id")?,
             enforcement: container.enforcement.clone(),
+            settings: passed.iter().filter(|(name, _)| is_setting(name)).cloned().collect(),
+            git_identity,
             env_passed: passed.into_iter().map(|(name, _)| name).collect(),
             published: published.iter().map(|(_, published)| *published).collect(),
             leases,
@@ -196,7 +198,6 @@ impl Parts {
         let last_connection = trace.progress().last_connection;
         let supervisor = Rc::new(Supervisor {
             guest: Channel::new(guest, Inbox::limited_to(LONGEST_REPORT)).context("cannot listen to the guest")?,
-            ceilings: CeilingWatch::new(&policy.ceilings),
             holdings: holdings.into(),
             is_held: false.into(),
             only_saves,
@@ -222,6 +223,7 @@ impl Parts {
             linked: Default::default(),
             crowded: Default::default(),
             activity: Default::default(),
+            recorded: Default::default(),
         });
         // Before the record of the start, which says that nothing is unsaved any more.
         if is_reused {
@@ -230,6 +232,7 @@ impl Parts {
         supervisor.record(&Record::Start(start))?;
         supervisor.record_ceilings()?;
         supervisor.hold_for_plan()?;
+        supervisor.send_head().await?;
 
         let egress = egress::Egress::new(
             supervisor.clone(),
@@ -249,6 +252,17 @@ impl Parts {
         published.into_iter().try_for_each(|(listener, published)| egress.serve_published(listener, published.port))?;
         Ok((supervisor, egress))
     }
+}
+
+/// Whether a variable's value is safe to record. A replay needs these.
+fn is_setting(name: &str) -> bool {
+    ["LANG", "LANGUAGE", "TZ", "TERM", "COLORTERM", "NO_COLOR"].contains(&name)
+        || ["ALL", "COLLATE", "CTYPE", "MESSAGES", "NUMERIC", "TIME"]
+            .iter()
+            .any(|end| name.strip_prefix("LC_") == Some(end))
+        || ["GIT_AUTHOR_", "GIT_COMMITTER_"]
+            .iter()
+            .any(|start| matches!(name.strip_prefix(start), Some("NAME" | "EMAIL")))
 }
 
 /// The kind of the working copy that a crash left, if it can be used again.

@@ -19,21 +19,11 @@ use crate::workspace::{Patterns, Workspace};
 /// How long to wait for another start to finish counting.
 const COUNTING: Duration = Duration::from_secs(10);
 
-pub struct CeilingWatch {
-    paths: Vec<Text>,
-}
-
-impl CeilingWatch {
-    pub fn new(ceilings: &[Ceiling]) -> Self {
-        let paths = ceilings.iter().map(|ceiling| ceiling.path.clone()).collect();
-        Self { paths }
-    }
-}
-
 impl Supervisor {
     /// Takes in any change to the ceilings. One that can't be read lets nothing run.
     pub fn heed_ceilings(&self, workspace: &mut Workspace) -> Result<()> {
-        let (old, paths) = (self.policy(), &self.ceilings.paths);
+        let old = self.policy();
+        let paths = &old.ceilings.iter().map(|ceiling| ceiling.path.clone()).collect::<Vec<_>>();
         let hashes = Ceiling::present(paths).map(|path| std::fs::read(path).ok().map(|text| Ceiling::hash(&text)));
         if hashes.eq(old.ceilings.iter().map(|ceiling| Some(ceiling.hash.clone()))) {
             return Ok(());

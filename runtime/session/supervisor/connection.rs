@@ -41,7 +41,7 @@ impl Supervisor {
 
     /// Nothing may follow the record of the stop.
     fn check_not_stopped(&self) -> Result<()> {
-        if matches!(*self.phase.borrow(), Phase::Stopped(_)) {
+        if matches!(*self.phase.borrow(), Phase::Stopped(_)) || !self.trace.borrow().progress().running {
             Err(Error::new("the session was stopping; try again"))
         } else {
             Ok(())

@@ -19,6 +19,7 @@ mod reports;
 mod rewind;
 mod run;
 mod shutdown;
+mod sink;
 mod state;
 mod steps;
 mod streams;

@@ -29,10 +29,11 @@ impl Supervisor {
         self.container.destroy().context("cannot remove the session's cgroups")?;
         sandbox::remove_copied(&self.session.folders().home, &self.policy().filesystem.home)
             .context("cannot remove the files copied from the home folder")?;
-        self.record(&Record::Stop(Stop { reason, standing: standing.clone() }))?;
+        self.record(&Record::Stop(Stop { reason, crashed: false, standing: standing.clone() }))?;
         if durably {
             self.sync().context("cannot sync the session")?;
         }
+        self.hand_in().await?;
         Ok(Box::new(standing))
     }
 

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Mutex, Notify, oneshot, watch};
 
 use super::approvals::Approvals;
-use super::ceilings::CeilingWatch;
 use super::channel::Channel;
 use super::disk::Disk;
 use super::job::{Denials, Job};
@@ -36,7 +35,6 @@ pub struct Supervisor {
     pub header: Header,
     /// The header's, under the ceilings as they are now.
     pub policy: RefCell<Rc<Policy>>,
-    pub ceilings: CeilingWatch,
     /// Its slots under the ceilings, and its leases. They are given up at the stop.
     pub holdings: RefCell<Vec<std::os::fd::OwnedFd>>,
     /// Whether the workspace is read-only for want of an approved plan.
@@ -68,6 +66,8 @@ pub struct Supervisor {
     pub crowded: Cell<u64>,
     /// Told whenever a client has been served.
     pub activity: Notify,
+    /// Told whenever the trace grows.
+    pub recorded: Notify,
     pub phase: watch::Sender<Phase>,
 }
 
@@ -137,6 +137,7 @@ impl Supervisor {
         if matches!(record, Record::Step(_) | Record::Charge(_) | Record::Meters(_)) {
             self.announce_budgets();
         }
+        self.recorded.notify_one();
         appended.map_err(|error| self.fail(error))
     }
 

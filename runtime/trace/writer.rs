@@ -1,0 +1,131 @@
+//! Appending to a trace. Every record is signed.
+
+use std::cell::OnceCell;
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::{Head, Key, Line, Meters, Position, Progress, Reader, Record, now};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::sys::lock::Lock;
+use crate::text::Text;
+
+/// Whoever holds the lock on the file is its only writer.
+pub struct Writer {
+    file: File,
+    path: PathBuf,
+    head: Position,
+    progress: Progress,
+    key_path: PathBuf,
+    /// Read at the first append, which a supervisor makes only once its guest has been forked.
+    key: OnceCell<Key>,
+}
+
+impl Writer {
+    /// Continues after the last whole record of the locked file at `path`.
+    pub fn open(path: &Path, Lock(file): Lock, key_path: PathBuf) -> Result<Self> {
+        let mut reader = Reader::open(path)?;
+        let progress = Progress::of(&mut reader)?;
+        let head = reader.position();
+        check_nothing_lost(path, head)?;
+        // A kill can leave half a line, whose act never ran.
+        if !reader.line.is_empty() {
+            file.set_len(head.length()).context("cannot mend the trace")?;
+        }
+        Ok(Self { file, path: path.into(), head, progress, key_path, key: OnceCell::new() })
+    }
+
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    pub fn length(&self) -> u64 {
+        self.head.length()
+    }
+
+    pub fn append(&mut self, record: &Record) -> Result<()> {
+        self.append_at(now(), record)
+    }
+
+    /// Adds records to a stopped session, durably.
+    pub fn amend(&mut self, records: impl IntoIterator<Item = Record>) -> Result<()> {
+        records.into_iter().try_for_each(|record| self.append(&record))?;
+        self.append(&Record::Summary(self.progress.standing.clone()))?;
+        self.sync().context("cannot sync the trace")
+    }
+
+    pub fn append_at(&mut self, time: String, record: &Record) -> Result<()> {
+        let key = self.key()?;
+        let signer = Some(key.public()).filter(|&own| self.head.signer != Some(own));
+        let bytes = key.sign(&Line { seq: self.head.records, prev: self.head.hash, time, record, signer })?;
+        if let Err(error) = self.file.write_all_at(&bytes, self.length()) {
+            let _ = self.file.set_len(self.length());
+            return Err(error).context("cannot write the trace");
+        }
+        self.head = self.head.after(&bytes, signer);
+        self.progress.apply(record);
+        Ok(())
+    }
+
+    /// Moves the clocks forward between records.
+    pub fn advance(&mut self, meters: Meters) {
+        self.progress.standing.advance(meters);
+    }
+
+    pub fn unlock(&self) -> io::Result<()> {
+        Lock::release(&self.file)
+    }
+
+    /// A [`Head`], as one line.
+    pub fn signed_head(&self) -> Result<Vec<u8>> {
+        let (key, (session, created)) = (self.key()?, self.progress.identity.clone());
+        key.sign(&Head { session, created, records: self.head.records, hash: self.head.hash, signer: key.public() })
+    }
+
+    /// Also notes how much is now safe from a power cut, so that its loss can't pass for one.
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.sync_all()?;
+        let head = self.signed_head().map_err(io::Error::other)?;
+        // On a full disk the old head stays, which is still true.
+        let draft = self.path.with_extension("head.new");
+        let _ = std::fs::write(&draft, head).and_then(|()| std::fs::rename(draft, Head::path(&self.path)));
+        Ok(())
+    }
+
+    fn key(&self) -> Result<&Key> {
+        if let Some(key) = self.key.get() {
+            return Ok(key);
+        }
+        Key::load(&self.key_path).map(|key| self.key.get_or_init(|| key))
+    }
+}
+
+/// To sign a record after the end had been cut off would be to vouch for the cut.
+fn check_nothing_lost(path: &Path, end: Position) -> Result<()> {
+    match Head::beside(path)?.filter(|head| head.records > end.records) {
+        None => Ok(()),
+        Some(head) => Err(Error::declined(format!(
+            "{}:{}: the trace is damaged or cut off here, and had {} records",
+            Text::from(path),
+            end.records + 1,
+            head.records
+        ))),
+    }
+}
+
+/// After a power cut, moves the records from the first damaged one on to a file beside the trace.
+pub fn set_aside_damage(path: &Path, Lock(file): &Lock) -> Result<()> {
+    let mut reader = Reader::open(path)?;
+    if !reader.any(|line| line.is_err_and(|error| error.kind == ErrorKind::Declined)) {
+        return Ok(());
+    }
+    check_nothing_lost(path, reader.position())?;
+    let whole = reader.position().length();
+    let moved = File::open(path).and_then(|mut rest| {
+        rest.seek(SeekFrom::Start(whole))?;
+        io::copy(&mut rest, &mut File::options().append(true).create(true).open(path.with_extension("damaged"))?)?;
+        file.set_len(whole)
+    });
+    moved.context("cannot mend the trace")
+}
