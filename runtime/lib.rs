@@ -1,11 +1,22 @@
 //! Pinfold runs a coding agent's commands in an isolated container, under rules, limits and budgets
-//! that it enforces, and records every action. Start at [`session::Home`].
+//! that it enforces, and records every action.
+//!
+//! A program starts a session in a [`session::Home`], makes calls through its [`session::Client`], or from async code
+//! through [`session::Session::begin`], and reads or rewinds it through its [`session::Session`]. Those, and the types
+//! that they take and return, are the interface that releases keep. The rest is public for Pinfold's own tests.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/library.rs")]
+//! ```
 
+#[doc(hidden)]
 pub mod cli;
 pub mod contract;
 mod egress;
 pub mod error;
 mod guest;
+mod http;
+mod mcp;
 pub mod policy;
 pub mod review;
 mod sandbox;

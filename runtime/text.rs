@@ -42,6 +42,20 @@ impl Text {
         self.split(|&byte| byte == b'/').all(|part| !matches!(part, b"" | b"." | b"..") && !part.contains(&0))
     }
 
+    /// A path as the source's root sees it.
+    pub fn within(source: &Path, path: &Path) -> crate::error::Result<Self> {
+        let relative: PathBuf = path
+            .strip_prefix(source)
+            .unwrap_or(path)
+            .components()
+            .filter(|part| *part != std::path::Component::CurDir)
+            .collect();
+        match relative.components().all(|part| matches!(part, std::path::Component::Normal(_))) {
+            true => Ok(relative.into()),
+            false => Err(crate::error::Error::new(format!("{} is not a path inside the source", Text::from(path)))),
+        }
+    }
+
     pub fn parent(&self) -> Self {
         self.0[..self.0.iter().rposition(|&byte| byte == b'/').unwrap_or(0)].into()
     }
@@ -122,6 +136,10 @@ pub fn escape(bytes: &[u8], keep: &str) -> String {
     shown
 }
 
+pub fn one_line(text: &str) -> String {
+    escape(text.as_bytes(), "")
+}
+
 /// The start and the end of `bytes`, about `most` in all.
 pub fn clipped(bytes: &[u8], most: usize) -> String {
     if bytes.len() <= most {
@@ -169,6 +187,17 @@ pub fn name_of(value: impl Serialize) -> String {
 /// The candidate that a mistyped word most likely meant.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     candidates.into_iter().max_by(|a, b| strsim::jaro_winkler(word, a).total_cmp(&strsim::jaro_winkler(word, b)))
+}
+
+impl schemars::JsonSchema for Text {
+    fn schema_name() -> Cow<'static, str> {
+        "Text".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        let bytes = serde_json::json!({ "type": "object", "properties": { "hex": { "type": "string" } } });
+        schemars::json_schema!({ "anyOf": [{ "type": "string" }, bytes] })
+    }
 }
 
 impl Serialize for Text {

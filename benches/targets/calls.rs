@@ -2,22 +2,11 @@
 
 use std::path::PathBuf;
 use std::process::Stdio;
-use std::time::{Duration, Instant};
-
-use pinfold::session::{CallRequest, Home};
+use std::time::Duration;
 
 use crate::bench::{Bench, PINFOLD, Target, medians, row};
 
 const ROUNDS: usize = 200;
-const SANDLOCK: &str = "
-import statistics, time, sandlock
-box, times = sandlock.Sandbox(fs_readable=['/usr', '/lib', '/lib64', '/bin', '/etc']), []
-for _ in range(200):
-    began = time.perf_counter()
-    assert box.run(['true']).success
-    times.append(time.perf_counter() - began)
-print(statistics.median(times))";
-
 /// An OCI bundle with runc's own default settings, whose root is a static busybox.
 fn bundle(bench: &Bench, args: &[&str]) -> Option<PathBuf> {
     let script = "mkdir -p bundle/rootfs/bin; cd bundle; for name in true sleep; do cp \"$(command -v busybox)\" rootfs/bin/$name; done
@@ -70,8 +59,7 @@ pub fn exec(bench: &Bench) {
             "tar -C bundle/rootfs -c . | docker import - $0; docker run -d --network none --name $0 $0 /bin/sleep 600",
             &name,
         ]);
-    let mut client = Home::open(&bench.path("state")).unwrap().session(&session).unwrap().connect().unwrap();
-    let [ours, runc, docker, library] = medians(
+    let [ours, runc, docker] = medians(
         ROUNDS,
         [
             &mut || bench.time(&source, &[PINFOLD, "exec", &session, "--", "true"]),
@@ -79,20 +67,9 @@ pub fn exec(bench: &Bench) {
             &mut || {
                 if has_docker { bench.time(&source, &["docker", "exec", &name, "/bin/true"]) } else { Duration::ZERO }
             },
-            &mut || {
-                let began = Instant::now();
-                assert!(!client.call(CallRequest::exec(["true"]), &[]).unwrap().0.ending.failed());
-                began.elapsed()
-            },
         ],
     );
     bench.works(&["sh", "-c", "runc delete --force $0; docker rm --force $0; docker rmi $0", &name]);
     row("exec -- true", ours, "runc exec", runc, Target::Faster(4.0));
     row("", ours, "docker exec", docker, Target::Faster(10.0));
-
-    let python = std::env::var("PINFOLD_BENCH_PYTHON").unwrap_or_else(|_| "python3".into());
-    let sandlock =
-        bench.works(&[&python, "-c", "import sandlock"]).then(|| bench.output(&source, &[&python, "-c", SANDLOCK]));
-    let sandlock = Duration::from_secs_f64(sandlock.map_or(0.0, |seconds| seconds.parse().unwrap()));
-    row("a call through the library", library, "sandlock's run", sandlock, Target::Faster(2.0));
 }

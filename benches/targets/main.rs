@@ -5,6 +5,7 @@
 mod bench;
 mod calls;
 mod footprint;
+mod fronts;
 mod history;
 mod workloads;
 
@@ -13,9 +14,10 @@ use bench::Bench;
 /// Its name, and whether it runs when none is named.
 type Group = (&'static str, bool, fn(&Bench));
 
-const GROUPS: [Group; 12] = [
+const GROUPS: [Group; 13] = [
     ("run", true, calls::run),
     ("exec", true, calls::exec),
+    ("fronts", true, fronts::fronts),
     ("edit", true, history::edit_and_rollback),
     ("start", true, history::start_and_fork),
     ("loop", true, workloads::exec_loop),

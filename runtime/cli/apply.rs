@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use super::output::{Out, note};
-use super::{Context, start, within};
+use super::{Context, start};
 use crate::error::Result;
 use crate::session::{Applied, ApplyOptions};
+use crate::text::Text;
 use crate::text::{count, some_of};
 use crate::trace::Header;
 
@@ -32,7 +33,7 @@ pub struct Args {
 pub fn apply(context: &Context, args: Args) -> Result<()> {
     let session = context.home.session(&args.session)?;
     let header = session.header()?;
-    let include = args.include.iter().map(|path| within(header.source.as_path(), path)).collect::<Result<_>>()?;
+    let include = args.include.iter().map(|path| Text::within(header.source.as_path(), path)).collect::<Result<_>>()?;
     let options =
         ApplyOptions { include, dry_run: args.dry_run, again: args.again, force: args.force, via: "cli".into() };
     let applied = match &args.branch {

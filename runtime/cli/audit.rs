@@ -74,7 +74,7 @@ fn print(audit: &Audit, was_key_given: bool) {
         out.field("signed by", format_args!("{} (records {} to {}{whose})", signer.key, signer.from, signer.to));
     }
     if audit.ok && !audit.is_own_key && !was_key_given {
-        out.field("", "anyone can make a key; --key demands the one that you expect");
+        out.line("Anyone can make a key; --key demands the one that you expect.");
     }
     let extent = if audit.closure == Closure::Broken { " up to there" } else { "" };
     out.line(if audit.findings.is_empty() {

@@ -1,13 +1,12 @@
 //! Making a call, and reporting its answer.
 
-use serde::Serialize;
-
 use super::output::{self, Out, note};
 use super::{Context, relay};
 use crate::error::Result;
-use crate::policy::{Account, Denial};
-use crate::session::{Action, Answer, CallRequest, Client, Dropped};
-use crate::trace::{CallId, Ending, FileChange, Outcome};
+use crate::policy::Account;
+use crate::session::CallResult;
+use crate::session::{Action, Answer, CallRequest, Client};
+use crate::trace::Outcome;
 
 /// People are told what is left once a count is this low. JSON always says.
 const RUNNING_LOW: u64 = 20;
@@ -17,25 +16,6 @@ pub struct Made {
     pub answer: Answer,
     /// Standard output and error, unless they were streamed.
     kept: [Vec<u8>; 2],
-}
-
-#[derive(Serialize)]
-struct Json<'a> {
-    session: &'a str,
-    step: u64,
-    call: CallId,
-    #[serde(flatten)]
-    ending: Ending,
-    stdout: &'a str,
-    stderr: &'a str,
-    truncated: bool,
-    dropped: Dropped,
-    duration_ms: f64,
-    changes: &'a [FileChange],
-    denials: &'a [Denial],
-    overlaps: &'a [CallId],
-    job: Option<CallId>,
-    budget_left: serde_json::Value,
 }
 
 pub fn request(context: &Context, action: Action) -> CallRequest {
@@ -52,22 +32,8 @@ impl Made {
     pub fn report(&self, context: &Context) -> u8 {
         let (session, answer) = (&self.session, &self.answer);
         if context.json {
-            Out::new().json(&Json {
-                session,
-                step: answer.step,
-                call: answer.call,
-                ending: answer.ending,
-                stdout: &String::from_utf8_lossy(&self.kept[0]),
-                stderr: &String::from_utf8_lossy(&self.kept[1]),
-                truncated: answer.dropped.stdout + answer.dropped.stderr > 0,
-                dropped: answer.dropped,
-                duration_ms: answer.duration_ms,
-                changes: &answer.changes,
-                denials: &answer.denials,
-                overlaps: &answer.overlaps,
-                job: answer.has_job.then_some(answer.call),
-                budget_left: answer.budget_left.to_table(),
-            });
+            let [stdout, stderr] = self.kept.each_ref().map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+            Out::new().json(&CallResult::new(session.clone(), answer.clone(), stdout, stderr));
         } else {
             output::denials(session, &answer.denials);
             let is_low = |(account, &left): (&Account, &u64)| {

@@ -49,13 +49,13 @@ struct Counted<'a> {
 pub fn diff(context: &Context, args: Args) -> Result<()> {
     let evidence = Evidence::open(&context.home, &args.evidence, true)?;
     let session = evidence.session();
-    let to = args.step.or(args.to).map_or_else(|| Ok(session.standing()?.tree), |step| session.tree_at(step))?;
-    let from = session.tree_at(args.step.map_or(args.from, |step| step.saturating_sub(1)))?;
+    let (from, to) =
+        session.trees(args.step.map_or(args.from, |step| step.saturating_sub(1)), args.step.or(args.to))?;
     let header = session.header()?;
     let contents = session.contents(&header)?;
     let Delivery { mut changes, mut ignored, mut withheld } = session.delivery(&header, from, to)?;
     let paths =
-        args.paths.iter().map(|path| super::within(header.source.as_path(), path)).collect::<Result<Vec<_>>>()?;
+        args.paths.iter().map(|path| Text::within(header.source.as_path(), path)).collect::<Result<Vec<_>>>()?;
     for list in [&mut changes, &mut ignored, &mut withheld].into_iter().filter(|_| !paths.is_empty()) {
         list.retain(|change| paths.iter().any(|path| change.path.as_path().starts_with(path.as_path())));
     }

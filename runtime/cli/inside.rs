@@ -33,7 +33,7 @@ impl Inside {
         asked.context("cannot reach the session's supervisor")?;
         let said: Result<Said> =
             serde_json::from_slice(&answer).map_err(|_| Error::new("the session's supervisor gave no answer"))?;
-        Ok(said?.print(self.json))
+        Ok(super::task::print(&said?, self.json))
     }
 }
 
@@ -42,7 +42,8 @@ pub fn answer(session: &str) {
     let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
     let mut input = serde_json::Deserializer::from_reader(std::io::stdin().take(LONGEST_REQUEST));
     let verb = serde::Deserialize::deserialize(&mut input).context("cannot read the request");
-    let said = verb.and_then(|verb: Verb| verb.carry_out(&Home::from_env()?.session(session)?, "agent"));
+    let options = crate::session::StartOptions { via: "agent".into(), ..super::start::spawning_options() };
+    let said = verb.and_then(|verb: Verb| verb.carry_out(&Home::from_env()?.session(session)?, &options));
     let _ = serde_json::to_vec(&said)
         .map(|answer| std::io::stdout().write_all(&answer).and_then(|()| std::io::stdout().flush()));
 }

@@ -17,6 +17,7 @@ mod inside;
 mod jobs;
 mod log;
 mod ls;
+mod mcp;
 mod output;
 mod policy;
 mod prompt;
@@ -27,20 +28,19 @@ mod resume;
 mod rewind;
 mod rm;
 mod run;
+mod serve;
 mod show;
 mod start;
 mod status;
 mod stop;
 mod task;
 
-use std::path::{Component, Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::session::{self, Home};
-use crate::text::Text;
 
 /// The exit status when the answer is no.
 const DECLINED: u8 = 1;
@@ -133,6 +133,10 @@ enum Command {
     Replay(replay::Args),
     /// Write one HTML page that shows sessions, bundles or a batch
     Report(report::Args),
+    /// Serve one session's tools to an MCP client, on standard input and output
+    Mcp(mcp::Args),
+    /// Serve sessions over HTTP
+    Serve(serve::Args),
     /// Check, show, explain or learn a policy
     Policy(policy::Args),
     /// Check what this host can enforce, and how to fix what it can't
@@ -202,6 +206,8 @@ fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
         Command::Audit(args) => return audit::audit(&context, args),
         Command::Replay(args) => return replay::replay(&context, args),
         Command::Report(args) => return report::report(&context, args),
+        Command::Mcp(args) => mcp::mcp(&context, args),
+        Command::Serve(args) => serve::serve(&context, args),
         Command::Key => audit::key(&context),
         Command::Export(args) => export::export(&context, args),
         Command::Approvals(args) => approvals::approvals(&context, args),
@@ -226,16 +232,6 @@ fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
         Command::Extend(args) => budget::post(&context, args, true),
     }
     .map(|()| 0)
-}
-
-/// A path as the source's root sees it.
-fn within(source: &Path, path: &Path) -> Result<Text> {
-    let relative: PathBuf =
-        path.strip_prefix(source).unwrap_or(path).components().filter(|part| *part != Component::CurDir).collect();
-    match relative.components().all(|part| matches!(part, Component::Normal(_))) {
-        true => Ok(relative.into()),
-        false => Err(Error::new(format!("{} is not a path inside the source", Text::from(path)))),
-    }
 }
 
 /// Reads `KEY=VALUE`.

@@ -10,6 +10,7 @@ use crate::error::{Context, Error, Result};
 use crate::policy::{Denial, Span};
 use crate::text::Text;
 use crate::text::escape;
+pub use crate::text::one_line;
 
 /// More refusals than this are left to `pinfold show`.
 const MOST_DENIALS: usize = 10;
@@ -126,10 +127,6 @@ pub fn denials(session: &str, denials: &[Denial]) {
     if distinct.len() > MOST_DENIALS {
         note(format_args!("and {} more refusals; `pinfold log {session}` lists them", distinct.len() - MOST_DENIALS));
     }
-}
-
-pub fn one_line(text: &str) -> String {
-    escape(text.as_bytes(), "")
 }
 
 pub fn describe_duration(millis: f64) -> String {

@@ -93,6 +93,7 @@ pub fn relay(home: &Home, client: &mut Client, request: CallRequest) -> Result<(
                 Event::Output(stream, bytes) if streams => sinks.queue.push_back((stream, bytes)),
                 Event::Output(stream, bytes) => kept[stream as usize].extend(bytes),
                 Event::InputTaken => wants_input = true,
+                Event::Identified(_) => {}
                 Event::Asking(asked) => {
                     // What came before the question is shown before it.
                     if prompt.descriptor().is_none() {

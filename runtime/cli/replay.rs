@@ -63,6 +63,7 @@ pub fn replay(context: &Context, args: Args) -> Result<u8> {
         out.line(format_args!(
             "{same} the same, {noise} the same but for noise, {skipped} skipped, {diverged} diverged"
         ));
+        (same + noise + diverged == 0).then(|| out.line("nothing could be compared"));
         live.iter().for_each(|name| out.line(format_args!("the session {name} is running there")));
     }
     Ok(if diverged == 0 { 0 } else { DECLINED })

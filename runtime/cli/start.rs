@@ -29,7 +29,7 @@ pub struct Args {
     /// Begin with this session's workspace instead of the source
     #[arg(long, value_name = "SESSION")]
     from: Option<String>,
-    /// A policy file, or a built-in policy: default, minimal or readonly [default: the task's, or default]
+    /// A policy file, or a built-in policy: default, minimal, readonly, claude or codex [default: the task's, or default]
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<String>,
     /// A file with one task, whose id, folder and policy are the defaults
@@ -106,6 +106,12 @@ pub fn announce(context: &Context, session: &Session) -> Result<()> {
 }
 
 impl Args {
+    /// The name that it asks for, itself or through its task.
+    pub fn name(&self) -> Result<Option<SessionName>> {
+        let id = || self.task.as_deref().map(|path| Ok(task::load_one(path)?.id)).transpose();
+        self.name.clone().map_or_else(id, |name| Ok(Some(name)))?.map(|name| name.parse()).transpose()
+    }
+
     pub fn start(self, context: &Context, tied: bool) -> Result<Started> {
         let (began, drawn_at) = (Instant::now(), Arc::new(AtomicU64::new(0)));
         let (is_watched, last_drawn) = (std::io::stderr().is_terminal(), drawn_at.clone());
@@ -124,11 +130,7 @@ impl Args {
             task.dir = dir.canonicalize().unwrap_or_else(|_| dir.clone()).to_string_lossy().into_owned();
         }
         let options = StartOptions {
-            name: self
-                .name
-                .or(task.as_ref().map(|task| task.id.clone()))
-                .map(|name| name.parse::<SessionName>())
-                .transpose()?,
+            name: self.name()?,
             dir: self.dir.or(task.as_ref().map(|task| task.dir.clone().into())),
             policy: self.policy.or(task.as_ref().map(|task| task.policy.clone())).unwrap_or_else(|| "default".into()),
             task,
@@ -163,6 +165,10 @@ impl Args {
                 count(skipped.len(), "file"),
                 some_of(skipped)
             ));
+        }
+        let unsent: Vec<_> = started.header.policy.withheld.keys().collect();
+        if started.header.policy.secrets.is_empty() && !unsent.is_empty() {
+            note(format_args!("no secret is sent; unset, or kept back by a ceiling: {}", some_of(&unsent)));
         }
         task::prepare(&started.session, &started.header, &mut started.client, true).map(|()| started)
     }

@@ -1,20 +1,9 @@
 //! `pinfold verify`, `note`, `plan`, `block` and `handoff`. The same verbs work inside a task's session.
 
-use std::fmt::Write;
-
-use serde::{Deserialize, Serialize};
-
-use super::output::{Out, one_line};
+use super::output::Out;
 use super::{Context, DECLINED, start};
 use crate::error::Result;
-use crate::session::{Judgement, Session};
-use crate::task::{self, Handoff};
-use crate::text::name_of;
-use crate::text::some_of;
-use crate::trace::Verdict;
-
-/// So that a handoff stays about a page. JSON has everything.
-const MOST_LINES: usize = 20;
+pub use crate::task::verbs::{Note, Recheck, Said, Verb, Verify, Words};
 
 #[derive(clap::Args)]
 pub struct Args<T: clap::Args> {
@@ -23,174 +12,17 @@ pub struct Args<T: clap::Args> {
     verb: T,
 }
 
-#[derive(clap::Subcommand, Serialize, Deserialize)]
-pub enum Verb {
-    /// Run the task's checks on the work so far, in a new container
-    Verify(Verify),
-    /// Keep a decision, a failed attempt, a blocker or a next step for whoever comes next
-    Note(Note),
-    /// Submit a plan for a person's approval
-    Plan(Words),
-    /// Stop the task until a person has looked at it
-    Block(Words),
-    /// Print what a new context needs to go on with the task
-    Handoff(Recheck),
-}
-
-#[derive(clap::Args, Serialize, Deserialize)]
-pub struct Verify {
-    /// Run nothing, and say where the work stands
-    #[arg(long)]
-    status: bool,
-}
-
-#[derive(clap::Args, Serialize, Deserialize)]
-pub struct Note {
-    text: String,
-    #[arg(long, default_value = "note", value_parser = ["note", "decision", "attempt", "blocker", "next"])]
-    kind: String,
-    /// Claim that this feature, numbered from 1, passes
-    #[arg(long, value_name = "N", requires = "step")]
-    feature: Option<usize>,
-    /// The step that is the evidence for the claim
-    #[arg(long, value_name = "N", requires = "feature")]
-    step: Option<u64>,
-}
-
-#[derive(clap::Args, Serialize, Deserialize)]
-pub struct Words {
-    #[arg(allow_hyphen_values = true)]
-    text: String,
-}
-
-#[derive(clap::Args, Serialize, Deserialize)]
-pub struct Recheck {
-    /// First run the baseline and the checks again
-    #[arg(long)]
-    check: bool,
-}
-
-/// An exit status, and the answer for people and for programs.
-#[derive(Serialize, Deserialize)]
-pub struct Said(u8, String, serde_json::Value);
-
-impl Said {
-    pub fn print(&self, json: bool) -> u8 {
-        if json {
-            Out::new().json(&self.2)
-        } else {
-            self.1.lines().for_each(|line| Out::new().line(line))
-        }
-        self.0
-    }
-}
-
 pub fn task<T: clap::Args>(context: &Context, args: Args<T>, verb: fn(T) -> Verb) -> Result<u8> {
-    Ok(verb(args.verb).carry_out(&context.home.session(&args.session)?, "cli")?.print(context.json))
+    let said = verb(args.verb).carry_out(&context.home.session(&args.session)?, &start::spawning_options())?;
+    Ok(print(&said, context.json))
 }
 
-impl Verb {
-    pub fn carry_out(self, session: &Session, via: &str) -> Result<Said> {
-        let options = crate::session::StartOptions { via: via.into(), ..start::spawning_options() };
-        let done = |text: String| Said(0, text, serde_json::json!({ "session": session.name().as_str() }));
-        Ok(match self {
-            Self::Verify(Verify { status }) => {
-                let judgement = if status { task::judge(session) } else { task::verify(session, &options) }?;
-                Said(if judgement.passed { 0 } else { DECLINED }, describe(&judgement), serde_json::json!(judgement))
-            }
-            Self::Note(Note { text, kind, feature, step }) => {
-                feature.zip(step).map(|(feature, step)| task::claim(session, feature, step, via)).transpose()?;
-                task::note(session, &kind, &text, via).map(|()| done(String::new()))?
-            }
-            Self::Plan(Words { text }) => task::submit_plan(session, &text, via)
-                .map(|()| done(format!("the plan waits for `pinfold approve {}:plan`", session.name())))?,
-            Self::Block(Words { text }) => task::block(session, &text, via).map(|()| done(String::new()))?,
-            Self::Handoff(Recheck { check }) => {
-                let handoff = task::handoff(session, check, &options)?;
-                Said(0, page(&handoff), serde_json::json!(handoff))
-            }
-        })
+/// Returns the exit status.
+pub fn print(said: &Said, json: bool) -> u8 {
+    if json {
+        Out::new().json(&said.json)
+    } else {
+        said.text.lines().for_each(|line| Out::new().line(line))
     }
-}
-
-fn describe(judgement: &Judgement) -> String {
-    let (mut text, verification) = (String::new(), &judgement.verification);
-    for check in &verification.checks {
-        let _ = writeln!(
-            text,
-            "{:<12}{}{}",
-            name_of(check.result),
-            one_line(&check.name),
-            check.value.map(|value| format!(" = {value}")).unwrap_or_default()
-        );
-        let lines: Vec<_> = check.output.lines().filter(|_| check.result != Verdict::Passed).collect();
-        text.extend(lines[lines.len().saturating_sub(MOST_LINES / 2)..].iter().map(|line| format!("    | {line}\n")));
-        text.extend(check.artifacts.iter().map(|artifact| format!("    kept {}\n", artifact.path)));
-    }
-    let findings = verification.findings.iter().map(|finding| {
-        format!(
-            "{}: {}{}",
-            finding.kind,
-            finding.path,
-            finding.line.as_ref().map(|line| format!(": {line}")).unwrap_or_default()
-        )
-    });
-    section(&mut text, "For the reviewer", findings.collect());
-    let features = (1..).zip(&judgement.features).filter(|(_, feature)| feature.passes).map(|(number, feature)| {
-        format!(
-            "{number}. {}{}",
-            feature.description,
-            feature.claimed_at_step.map(|step| format!(" (a claim, citing step {step})")).unwrap_or_default()
-        )
-    });
-    section(&mut text, "Features that pass", features.collect());
-    let _ = writeln!(text, "\n{}: {}", judgement.session, name_of(judgement.result));
-    text + &judgement.reasons.iter().map(|reason| format!("  {}\n", one_line(reason))).collect::<String>()
-}
-
-fn page(handoff: &Handoff) -> String {
-    let mut text = format!("Goal: {}\n", handoff.goal);
-    section(&mut text, "Not goals", handoff.non_goals.clone());
-    section(&mut text, "Scope", handoff.scope.iter().map(|scope| some_of(scope)).collect());
-    let standing = handoff.plan_approved.map_or("waiting", |approved| if approved { "approved" } else { "refused" });
-    section(
-        &mut text,
-        &format!("Plan ({standing})"),
-        handoff.plan.iter().flat_map(|plan| plan.lines()).map(String::from).collect(),
-    );
-    section(
-        &mut text,
-        "Notes, newest first",
-        handoff.notes.iter().rev().map(|note| format!("{}: {:.400}", note.kind, note.text)).collect(),
-    );
-    section(
-        &mut text,
-        "Changed files",
-        handoff.changes.iter().map(|change| format!("{} {}", change.kind.letter(), change.path)).collect(),
-    );
-    section(
-        &mut text,
-        "Baseline",
-        handoff.baseline.iter().map(|baseline| baseline.reason.clone().unwrap_or_else(|| "passed".into())).collect(),
-    );
-    let _ = write!(text, "\n{}", describe(&handoff.judgement));
-    if let Some((number, feature)) =
-        handoff.next_feature.map(|number| (number, &handoff.judgement.features[number - 1]))
-    {
-        section(
-            &mut text,
-            &format!("Next feature ({number})"),
-            [&feature.description].into_iter().chain(&feature.steps).cloned().collect(),
-        );
-    }
-    format!("{text}\nSteps so far: {}\nBudget left: {}\n", handoff.last_step, handoff.budget_left)
-}
-
-fn section(text: &mut String, title: &str, lines: Vec<String>) {
-    if !lines.is_empty() {
-        let more =
-            (lines.len() > MOST_LINES).then(|| format!("and {} more; --json has them all", lines.len() - MOST_LINES));
-        let _ = writeln!(text, "\n{title}:");
-        text.extend(lines.into_iter().take(MOST_LINES).chain(more).map(|line| format!("  {}\n", one_line(&line))));
-    }
+    if said.is_yes { 0 } else { DECLINED }
 }

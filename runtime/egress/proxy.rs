@@ -121,6 +121,13 @@ impl<I: Inside> Visit<I> {
     }
 
     async fn pass_on(&self, mut request: Request<Incoming>, target: &Endpoint, route: Route) -> Result<Reply, Failure> {
+        // Its frames could not be searched for a secret. This answer makes a client fall back at once.
+        if route == Route::Intercepted && request.headers().get(header::UPGRADE).is_some_and(|to| to == "websocket") {
+            return Ok(text(
+                StatusCode::UPGRADE_REQUIRED,
+                "pinfold: a host that gets a secret takes no WebSockets\n".into(),
+            ));
+        }
         let policy = self.egress.inside.policy();
         let kept = self.link.take().filter(|link| {
             link.target == *target && (policy.admit_host(target).is_ok() || link.tab.upgrade().is_none())

@@ -10,28 +10,38 @@ use rustix::fs::Access;
 use rustix::process::{DumpableBehavior, Resource, Rlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
+use super::file_calls;
 use super::protocol::{Action, Setup, Spawn};
-use super::{census, file_calls};
 use crate::error::{Context, Result};
 use crate::sys::process::{self, CloneFlags, Event};
 use crate::sys::{bpf, seccomp};
 use crate::text::Text;
 use crate::wire;
 
+/// The part of becoming a call's first process that is the same for every call. `handover` carries the
+/// filter's listener back to the guest.
+pub fn prepare(filter: &bpf::Program, handover: &UnixStream) -> Result<()> {
+    rustix::process::setsid().context("cannot leave the guest's process group")?;
+    let none = CapabilitySet::empty();
+    rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
+        .context("cannot drop capabilities")?;
+    process::reset_signals();
+    // The fork closed the guest's descriptors. The listener must go too, before others can look in.
+    let listener = seccomp::install(filter).context("cannot install the syscall filter")?;
+    wire::send(handover, &(), &[], &[listener.as_fd()]).context("cannot reach the guest")
+}
+
 pub struct Child<'a> {
     pub setup: &'a Setup,
     pub spawn: &'a Spawn,
-    pub filter: &'a bpf::Program,
     /// Standard input, output and error.
     pub streams: &'a [OwnedFd; 3],
-    /// Carries the filter's listener back to the guest.
-    pub handover: &'a UnixStream,
 }
 
 impl Child<'_> {
-    /// Returns an exit status if the command did not take over.
-    pub fn run(&self) -> i32 {
-        if let Err(error) = self.restrict() {
+    /// Returns an exit status if the command did not take over. `prepare` must leave it marked and filtered.
+    pub fn run(&self, prepare: impl FnOnce() -> Result<()>) -> i32 {
+        if let Err(error) = self.connect().and_then(|()| prepare()).and_then(|()| self.restrict()) {
             return fail(125, error);
         }
         if let Err(error) = std::env::set_current_dir(self.spawn.cwd.as_path()) {
@@ -47,16 +57,17 @@ impl Child<'_> {
         result.map_or_else(|error| fail(1, format!("cannot {verb} {path}: {error}")), |()| 0)
     }
 
-    fn restrict(&self) -> Result<()> {
+    fn connect(&self) -> Result<()> {
         let [stdin, stdout, stderr] = self.streams;
         rustix::stdio::dup2_stdin(stdin)
             .and_then(|()| rustix::stdio::dup2_stdout(stdout))
             .and_then(|()| rustix::stdio::dup2_stderr(stderr))
-            .context("cannot connect the standard streams")?;
-        census::mark(0, self.spawn.call, self.spawn.call).context("cannot mark the call's processes")?;
-        rustix::process::setsid().context("cannot leave the guest's process group")?;
+            .context("cannot connect the standard streams")
+    }
+
+    fn restrict(&self) -> Result<()> {
         if self.spawn.terminal.is_some() {
-            rustix::process::ioctl_tiocsctty(stdin).context("cannot take the terminal")?;
+            rustix::process::ioctl_tiocsctty(&self.streams[0]).context("cannot take the terminal")?;
         }
         // The guest is one of the user's processes too.
         let limits = [
@@ -69,14 +80,6 @@ impl Child<'_> {
             rustix::process::setrlimit(resource, Rlimit { current: limit, maximum: limit })
                 .context("cannot set a limit")?;
         }
-        let none = CapabilitySet::empty();
-        rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
-            .context("cannot drop capabilities")?;
-        process::reset_signals();
-        // The fork closed the guest's descriptors. The listener must go too, before others can look in.
-        let listener = seccomp::install(self.filter).context("cannot install the syscall filter")?;
-        wire::send(self.handover, &(), &[], &[listener.as_fd()]).context("cannot reach the guest")?;
-        drop(listener);
         rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable).context("cannot open up to the gate")
     }
 
@@ -120,7 +123,7 @@ pub fn find_program(program: &Text, search_path: &[u8]) -> Result<PathBuf, (i32,
     let runnable = candidates.iter().find(|path| rustix::fs::access(*path, Access::EXEC_OK).is_ok() && path.is_file());
     runnable.cloned().ok_or_else(|| {
         if candidates.iter().any(|path| path.is_file() || (program.contains(&b'/') && path.exists())) {
-            return (126, format!("{program} is not an executable file"));
+            return (126, format!("{program} {}", super::protocol::NOT_EXECUTABLE));
         }
         let dangling = candidates.iter().find_map(|path| path.read_link().ok()).map(Text::from);
         let why =

@@ -78,7 +78,7 @@ fn open_regular(path: &Path, options: &mut std::fs::OpenOptions) -> io::Result<F
     let file = options.custom_flags(libc::O_NONBLOCK).open(path)?;
     match file.metadata()? {
         found if found.is_file() => Ok(file),
-        found if found.is_dir() => Err(io::Error::other("it is a folder")),
+        found if found.is_dir() => Err(io::Error::other(super::protocol::A_FOLDER)),
         _ => Err(io::Error::other("it is not a regular file")),
     }
 }

@@ -1,9 +1,7 @@
 //! The processes of one call, from their start until the last has ended.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -12,10 +10,9 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::OpenptFlags;
 
 use super::census;
-use super::child::Child;
-use super::protocol::{Agent, GRACE, Setup, Spawn, Terminal};
-use crate::sys::bpf;
-use crate::sys::process::{self, CloneFlags};
+use super::protocol::{Agent, GRACE, Spawn, Terminal};
+use super::spawner::Spawner;
+use crate::sys::process::{self};
 use crate::sys::seccomp::Listener;
 use crate::trace::CallId;
 use crate::wire::Inbox;
@@ -42,28 +39,15 @@ enum Stage {
 }
 
 impl Job {
-    /// Also returns the far ends of its standard streams. `oom_score` is the guest's own
-    /// `oom_score_adj`, if it has one.
-    pub fn start(
-        setup: &Setup,
-        filter: &bpf::Program,
-        oom_score: Option<&File>,
-        spawn: &Spawn,
-    ) -> io::Result<(Self, [OwnedFd; 3])> {
+    /// Also returns the far ends of its standard streams.
+    pub fn start(spawner: &mut Spawner, spawn: &Spawn) -> io::Result<(Self, [OwnedFd; 3])> {
         let (near, far) = streams(spawn.terminal)?;
-        let (ours, handover) = UnixStream::pair()?;
-        let child = Child { setup, spawn, filter, streams: &near, handover: &handover };
-        let keep = [near[0].as_fd(), near[1].as_fd(), near[2].as_fd(), handover.as_fd()];
-        // The child inherits the highest score, so the OOM killer picks commands before the guest.
-        let set_score = |score: &[u8]| oom_score.map(|file| file.write_at(score, 0));
-        set_score(b"1000");
-        let pid = process::fork(CloneFlags::empty(), &keep, || child.run());
-        set_score(b"0");
+        let (pid, ours) = spawner.start(spawn, &near)?;
         let terminal = spawn.terminal.map(|_| far[0].try_clone()).transpose()?;
         let job = Self {
             call: spawn.call,
             agent: spawn.agent,
-            leader: Some(pid?.as_raw_pid()),
+            leader: Some(pid),
             stage: Stage::Starting(ours),
             terminal,
             kill_at: None,

@@ -14,6 +14,7 @@ mod pause;
 pub mod protocol;
 mod serve;
 mod sockets;
+mod spawner;
 mod syscalls;
 mod task;
 mod uplink;

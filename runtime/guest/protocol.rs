@@ -14,6 +14,10 @@ pub const LARGEST_SCRIPT: u64 = 4 << 20;
 /// Fits a script and the longest command line that the kernel takes, however it is encoded.
 pub const LONGEST_REPORT: usize = 64 << 20;
 
+/// The ends of two messages on a call's standard error, which stand for errors of the system.
+pub const NOT_EXECUTABLE: &str = "is not an executable file";
+pub const A_FOLDER: &str = "it is a folder";
+
 #[derive(Clone, Default)]
 pub struct Setup {
     pub session: String,
@@ -211,7 +215,7 @@ pub struct Survey {
     pub processes: Vec<Alive>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Alive {
     pub job: CallId,
     pub call: CallId,

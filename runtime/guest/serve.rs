@@ -17,14 +17,15 @@ use super::held::{self, Course};
 use super::job::Job;
 use super::pause::Pause;
 use super::protocol::{Agent, Order, Question, Report, Ruling, Setup, Spawn};
+use super::spawner::Spawner;
 use super::syscalls::{self, Held};
 use super::uplink::Uplink;
 use super::{census, sockets};
 use crate::error::Error;
 use crate::policy::{Denial, DenialKind};
+use crate::sys::fs;
 use crate::sys::process::{self, Event};
 use crate::sys::seccomp::Notification;
-use crate::sys::{bpf, fs};
 use crate::trace::{CallId, Ending, Usage};
 use crate::wire::Inbox;
 
@@ -39,12 +40,10 @@ pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::
     let (uplink, mut inbox) = (Uplink::new(socket)?, Inbox::default());
     let workspace = fs::open_trusted_folder(setup.workspace.as_path())?;
     let mut guest = Guest {
-        setup,
         uplink: &uplink,
         gate: Gate::new(setup, &uplink),
         workspace,
-        filter: syscalls::program(setup),
-        oom_score,
+        spawner: Spawner::new(setup, oom_score),
         jobs: BTreeMap::new(),
         asked: HashMap::new(),
         last_question: 0,
@@ -53,6 +52,7 @@ pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::
         agent_calls: AgentCalls::default(),
         pause: None,
     };
+    guest.spawner.make_spare();
     loop {
         let (calls, job_fds): (Vec<_>, Vec<_>) =
             guest.jobs.iter().filter_map(|(&call, job)| Some((call, job.descriptor()?))).unzip();
@@ -88,12 +88,10 @@ pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::
 }
 
 struct Guest<'a> {
-    setup: &'a Setup,
     uplink: &'a Uplink,
     gate: Gate<'a>,
     workspace: OwnedFd,
-    filter: bpf::Program,
-    oom_score: Option<File>,
+    spawner: Spawner<'a>,
     jobs: BTreeMap<CallId, Job>,
     asked: HashMap<u64, Asked>,
     last_question: u64,
@@ -159,7 +157,7 @@ impl Guest<'_> {
 
     fn spawn(&mut self, spawn: &Spawn) {
         let call = spawn.call;
-        match Job::start(self.setup, &self.filter, self.oom_score.as_ref(), spawn) {
+        match Job::start(&mut self.spawner, spawn) {
             Ok((job, streams)) => {
                 self.jobs.insert(call, job);
                 self.uplink.send_with(&Report::Started { call }, &streams.each_ref().map(AsFd::as_fd));
@@ -179,6 +177,7 @@ impl Guest<'_> {
             }
             self.observe(waited.pid, waited.event);
             let Some(ending) = agent::ending(waited.event) else { continue };
+            self.spawner.forget(waited.pid);
             let Some((&call, job)) = self.jobs.iter_mut().find(|(_, job)| job.leader == Some(waited.pid)) else {
                 continue;
             };
@@ -242,6 +241,9 @@ impl Guest<'_> {
         self.jobs.remove(&call);
         self.asked.retain(|_, asked| asked.held().0 != call);
         self.gate.forget(call);
+        if self.jobs.is_empty() {
+            self.spawner.make_spare();
+        }
     }
 
     fn hold(&mut self, call: CallId, held: Notification) {

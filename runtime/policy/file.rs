@@ -16,7 +16,7 @@ use super::{Decision, Size, Span};
 #[serde(default, deny_unknown_fields)]
 #[schemars(title = "Pinfold policy")]
 pub struct PolicyFile {
-    /// A built-in policy (minimal, default or readonly), or a file relative to this one.
+    /// A built-in policy (minimal, default, readonly, claude or codex), or a file relative to this one.
     pub extends: Option<At<String>>,
     pub commands: CommandsTable,
     pub limits: LimitsTable,
@@ -130,6 +130,8 @@ pub struct FilesystemTable {
     pub read: Vec<At<String>>,
     /// Copied into the private home folder, and never stored.
     pub home: Vec<At<String>>,
+    /// Settings for programs in the session: the text of each file, by a path under ~/ or in a folder of /etc.
+    pub files: BTreeMap<At<String>, String>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -161,6 +163,8 @@ pub struct SecretTable {
     pub file: Option<String>,
     /// The only hosts that get it. They are allowed too.
     pub hosts: Vec<At<String>>,
+    /// Go on without it if its variable is not set.
+    pub optional: bool,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

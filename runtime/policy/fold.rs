@@ -129,6 +129,16 @@ impl Policy {
             }
             self.filesystem.home.push(path.components().collect::<PathBuf>().into());
         }
+        for (path, text) in table.files {
+            // Not /etc itself, where the loader and the C library keep their own.
+            let rest = path.strip_prefix("~/").or(path.strip_prefix("/etc/").filter(|rest| rest.contains('/')));
+            if !rest.is_some_and(|rest| crate::text::Text::from(rest).is_plain_relative()) {
+                return Err(
+                    document.error(&path, "`files` takes paths under `~/` or in a folder of `/etc`, without `..`")
+                );
+            }
+            self.filesystem.files.insert(path.to_string(), text);
+        }
         Ok(())
     }
 
@@ -204,7 +214,12 @@ impl Policy {
             .map(|file| std::path::absolute(folder.join(expand_home(&file))))
             .transpose()
             .context("cannot find a secret's file")?;
-        self.secrets.insert(name.to_string(), Secret { env: table.env, file: file.map(Into::into), hosts });
+        let is_unset =
+            table.env.as_ref().is_some_and(|name| std::env::var_os(name).is_none_or(|value| value.is_empty()));
+        self.secrets.remove(&**name);
+        self.withheld.remove(&**name);
+        let list = if table.optional && is_unset { &mut self.withheld } else { &mut self.secrets };
+        list.insert(name.to_string(), Secret { env: table.env, file: file.map(Into::into), hosts });
         Ok(())
     }
 }

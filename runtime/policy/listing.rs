@@ -132,6 +132,7 @@ fn values(policy: &Policy, origins: &Origins) -> Vec<Listed> {
         .chain(forwards)
         .chain(secrets)
         .chain(hook)
+        .chain(policy.filesystem.files.iter().map(|(path, text)| (format!("filesystem.files.{path}"), json!(text))))
         .chain(policy.pools.iter().map(|(name, pool)| (format!("pools.{name}"), json!(pool))));
     listed.extend(
         singles

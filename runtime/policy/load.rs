@@ -10,10 +10,12 @@ use super::{Ceiling, Decision, Policy, Rule, Size};
 use crate::error::{Context, Error, Result};
 use crate::text::Text;
 
-const BUILT_IN: [(&str, &str); 3] = [
+const BUILT_IN: [(&str, &str); 5] = [
     ("minimal", include_str!("../../policies/minimal.toml")),
     ("default", include_str!("../../policies/default.toml")),
     ("readonly", include_str!("../../policies/readonly.toml")),
+    ("claude", include_str!("../../policies/claude.toml")),
+    ("codex", include_str!("../../policies/codex.toml")),
 ];
 const LARGEST_FILE: Size = Size(1 << 20);
 

@@ -52,7 +52,7 @@ pub struct Policy {
     pub network: Network,
     /// By the variable that holds the placeholder. Values are never part of a policy.
     pub secrets: BTreeMap<String, Secret>,
-    /// Those that a ceiling took away. They are not sent, and their values stay out of the session.
+    /// Those that a ceiling took away, or that are optional and unset. They are not sent, and their values stay out of the session.
     pub withheld: BTreeMap<String, Secret>,
     pub approvals: Approvals,
     /// A shell command, run on the host.
@@ -80,7 +80,7 @@ pub struct AgentRules {
     pub calls: Vec<Rule>,
 }
 
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Limits {
     pub memory: Size,
     pub cpus: f64,
@@ -116,6 +116,16 @@ pub struct Filesystem {
     pub read: Vec<Text>,
     /// Paths relative to the home folder.
     pub home: Vec<Text>,
+    /// Text for the session to find, by a path that begins with `~/` or `/etc/`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<String, String>,
+}
+
+impl Filesystem {
+    /// Those of `files` whose paths begin with `folder`, by the rest of the path.
+    pub fn files_in(&self, folder: &str) -> Vec<(Text, String)> {
+        self.files.iter().filter_map(|(path, text)| Some((path.strip_prefix(folder)?.into(), text.clone()))).collect()
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -158,7 +168,7 @@ impl Tool {
 }
 
 /// A refusal: what was refused, by which rule, and what would allow it.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Denial {
     pub kind: DenialKind,
     pub subject: String,
@@ -174,7 +184,7 @@ pub struct Denial {
     pub started_by: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum DenialKind {
     Command,

@@ -42,6 +42,10 @@ impl Policy {
         self.network.allow.iter().chain(self.secrets.values().flat_map(|secret| &secret.hosts))
     }
 
+    pub fn has_network(&self) -> bool {
+        self.host_rules().next().is_some() || !self.network.forward.is_empty()
+    }
+
     /// The real paths of the files that hold secrets, which a session must not see.
     pub fn secret_files(&self) -> impl Iterator<Item = std::path::PathBuf> {
         self.known_secrets().filter_map(|(_, secret)| secret.file.as_ref()?.as_path().canonicalize().ok())

@@ -61,6 +61,7 @@ impl Evidence {
             return Err(Error::declined(format!("none of the heads is of this session, {}", session.name())));
         }
         let own_head = bundle.map_or_else(|| Head::beside(&trace), |bundle| Ok(Some(bundle.manifest.head.clone())))?;
+        let has_head = own_head.is_some();
         heads.extend(own_head);
 
         let has_content = bundle.is_none_or(|bundle| bundle.objects.is_some());
@@ -101,6 +102,10 @@ impl Evidence {
             () if has_crashed => Closure::Crashed,
             () => Closure::Sealed,
         };
+        if !has_head && !is_running && !chain.signers.is_empty() {
+            let detail = || "later starts could have been cut off without a sign".into();
+            findings.note(super::findings::Kind::NoHead, "trace.head is missing", findings.last_step(), detail);
+        }
         first_bad = first_bad.or_else(|| wrong_signer(&chain.signers, expected));
         if first_bad.is_none() && header.is_none() {
             return Err(Error::declined("the trace does not begin with a session"));
@@ -175,7 +180,7 @@ impl Checker<'_> {
                 Object::File { path, blob, size } => fits(contents.open(path, blob, size)?, blob, path),
                 Object::Node(_) => Ok(()),
             })?;
-            self.largest = self.largest.max(extent.bytes);
+            self.largest = self.largest.max(extent.bytes.saturating_add(extent.entries * bundle::ENTRY_COST));
         }
         let mut new = blobs.into_iter().filter(|&blob| self.walk.is_new(blob, None));
         new.try_for_each(|blob| fits(contents.store.open(blob)?, blob, "its input, output or script"))

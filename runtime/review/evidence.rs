@@ -17,7 +17,11 @@ impl Evidence {
     pub fn find(home: &Home, reference: &Path, with_content: bool) -> Result<Self> {
         let is_file = reference.metadata().is_ok_and(|found| !found.is_dir());
         match home.session(&reference.to_string_lossy()) {
-            Err(_) if is_file || Text::from(reference).contains(&b'/') => {
+            Err(_)
+                if is_file
+                    || Text::from(reference).contains(&b'/')
+                    || reference.extension().is_some_and(|end| end == "zst") =>
+            {
                 home.open_bundle(reference, with_content).map(|bundle| Self::Bundle(bundle.into()))
             }
             found => found.map(Self::Stored),

@@ -30,6 +30,8 @@ pub enum Kind {
     Host,
     Weakened,
     Crash,
+    /// A stored session has lost the head that would show a cut back to an earlier stop.
+    NoHead,
 }
 
 #[derive(Debug, Serialize)]
@@ -159,7 +161,7 @@ impl<'a> Findings<'a> {
         Some(lines.filter_map(|line| words(line).filter(|word| !word.is_empty()).find_map(protected)).collect())
     }
 
-    fn note(&mut self, kind: Kind, subject: &str, step: u64, detail: impl FnOnce() -> String) {
+    pub fn note(&mut self, kind: Kind, subject: &str, step: u64, detail: impl FnOnce() -> String) {
         let found = self.found.entry(kind).or_default();
         let is_apart = found.len() < MOST_SUBJECTS || found.contains_key(subject);
         let subject = if is_apart { subject } else { "(others)" };

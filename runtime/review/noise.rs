@@ -23,7 +23,7 @@ static TIMING: LazyLock<Regex> = LazyLock::new(|| {
             r"\b\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?: [AP]M)?(?: [A-Z]{3,4})?(?: 20\d\d)?\b",
             // Seconds since 1970, or finer.
             r"\b1[7-9]\d{8}(?:\d{3}){0,3}(?:\.\d+)?\b",
-            r"\b0x[0-9a-f]{8,16}\b",
+            r"\b0x[0-9a-f]{10,16}\b",
             r"/(?:sed|cc)[A-Za-z0-9]{6}[.:]",
             r"/tmp/(?:\.?tmp\.?|pytest-of-)[\w.-]+(?:/pytest-\d+)?",
         ]

@@ -11,10 +11,13 @@ use crate::policy::{Account, Limits, Policy, Size, Span, Tool};
 use crate::session::{Action, CallRequest, Event, Home, Session, StartOptions, Started, Terminal};
 use crate::store::{Change, Contents, Pin, patch};
 use crate::text::{Text, clipped, name_of, some_of};
-use crate::trace::{Asked, CallId, Header, Outcome, StepView, Steps};
+use crate::trace::{Asked, CallId, Header, Outcome, Step, StepView, Steps};
 
 /// Of one difference.
 const LONGEST_DIFF: usize = 64 << 10;
+
+/// Between two calls, while a job runs.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct ReplayOptions {
@@ -67,6 +70,8 @@ pub struct Replay<'a> {
     contents: Contents,
     /// The copy's job for each recorded one.
     jobs: BTreeMap<CallId, CallId>,
+    /// The last recorded step, and the wall clock at the end of the last call.
+    last: Option<(Step, u64)>,
     _pin: Pin,
 }
 
@@ -95,7 +100,18 @@ impl<'a> Replay<'a> {
         let (copy, pin) = home.start_replica(recorded, policy, &start)?;
         let (steps, copy_steps, contents) =
             (recorded.steps()?, copy.session.steps()?, copy.session.contents(&copy.header)?);
-        Ok(Self { recorded, header, steps, options, copy, copy_steps, contents, jobs: BTreeMap::new(), _pin: pin })
+        Ok(Self {
+            recorded,
+            header,
+            steps,
+            options,
+            copy,
+            copy_steps,
+            contents,
+            jobs: BTreeMap::new(),
+            last: None,
+            _pin: pin,
+        })
     }
 
     /// The session that is left running, if one was asked for.
@@ -114,6 +130,9 @@ impl<'a> Replay<'a> {
                 let new = self.run(old, request)?;
                 self.compare(old, &new, &mut replayed)?;
                 replayed.reason = excuse(old, &new).filter(|_| !replayed.differences.is_empty());
+                if new.step.ending.outcome == Outcome::Running && old.step.ending.outcome == Outcome::Running {
+                    replayed.reason = Some("it was started again as a job, whose results are not compared");
+                }
                 content = Some(new.step.content);
             }
         }
@@ -129,6 +148,9 @@ impl<'a> Replay<'a> {
             self.copy.client.restore(step, old.step.tree)?;
             self.copy_steps.by_ref().try_for_each(|view| view.map(drop))?;
         }
+        let last_call =
+            self.last.take().filter(|_| content.is_none()).map_or(old.step.meters.wall_ms, |(_, clock)| clock);
+        self.last = Some((old.step.clone(), last_call));
         Ok(replayed)
     }
 
@@ -176,6 +198,7 @@ impl<'a> Replay<'a> {
             // It may have ended by itself.
             let _ = self.copy.client.kill_job(job);
         }
+        self.catch_up(old)?;
         let (input, Started { session, header, client }) =
             (self.recorded.stream(old.step.streams.stdin)?, &mut self.copy);
         let answer = client.call_with(request, &input, |event| {
@@ -189,6 +212,18 @@ impl<'a> Replay<'a> {
         new.ok_or("it has no step").context("cannot read the replayed call")?
     }
 
+    /// Gives the jobs the time that they had before this call, and takes back what they wrote meanwhile.
+    fn catch_up(&mut self, old: &StepView) -> Result<()> {
+        let Some((before, last_call)) = self.last.as_ref().filter(|_| !self.jobs.is_empty()) else { return Ok(()) };
+        let began = old.step.meters.wall_ms.saturating_sub(old.step.duration_ms as u64);
+        std::thread::sleep(Duration::from_millis(began.saturating_sub(*last_call)).min(LONGEST_PAUSE));
+        self.copy.session.standing()?;
+        if self.copy_steps.by_ref().last().transpose()?.is_some_and(|now| now.step.content != before.content) {
+            self.copy.client.restore(before.step, before.tree)?;
+        }
+        Ok(())
+    }
+
     fn compare(&self, old: &StepView, new: &StepView, into: &mut Replayed) -> Result<()> {
         let mut differ = |what, before: &str, after: &str| {
             let mut diff = Vec::new();
@@ -200,7 +235,8 @@ impl<'a> Replay<'a> {
             differ("exit", &then, &now);
         }
         let [then, now] = [old, new].map(programs);
-        if then != now {
+        // How far a job has got when its call ends is a matter of timing.
+        if then != now && !old.step.has_job {
             differ("programs", &then, &now);
         }
         let has_commits = old.processes.iter().any(|process| process.exe.file_name().starts_with(b"git"));
@@ -229,16 +265,21 @@ impl<'a> Replay<'a> {
         let (store, trees) = (&self.contents.store, (old.step.tree, new.step.tree));
         let delivery = crate::workspace::Delivery::between(&self.contents, &self.copy.header, trees.0, trees.1)?;
         let all = store.changes(&store.root_of(trees.0)?, &store.root_of(trees.1)?)?;
-        if all.len() > delivery.changes.len() + delivery.ignored.len() + delivery.withheld.len() {
-            into.noise.push("files in .git".into());
-        }
-        let (mut changes, mut ignored) = ([delivery.changes, delivery.withheld].concat(), delivery.ignored);
+        let in_git =
+            |change: &Change| change.path.components().skip_while(|&part| part != b".git").nth(1).map(Text::from);
+        // Git's settings and hooks are no internals: they decide what runs.
+        let (settings, internals): (Vec<_>, Vec<_>) = all
+            .into_iter()
+            .filter(|change| in_git(change).is_some())
+            .partition(|change| in_git(change).is_some_and(|part| matches!(&part[..], b"config" | b"hooks")));
+        let (mut changes, mut ignored) = ([delivery.changes, delivery.withheld, settings].concat(), delivery.ignored);
         // These hold the time of their source.
         ignored.extend(changes.extract_if(.., |change| change.path.components().any(|part| part == b"__pycache__")));
         if self.options.strict {
             changes.append(&mut ignored);
         }
         let paths = |changes: &[Change]| some_of(&changes.iter().map(|change| &change.path).collect::<Vec<_>>());
+        into.noise.extend((!internals.is_empty()).then(|| format!("git's own files: {}", paths(&internals))));
         into.noise.extend((!ignored.is_empty()).then(|| format!("ignored files: {}", paths(&ignored))));
         if !changes.is_empty() {
             let diff = patch::for_reading(&self.contents, &changes, LONGEST_DIFF)?;

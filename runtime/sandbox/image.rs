@@ -31,6 +31,7 @@ const TOOLCHAINS: &[(Place, &[&str])] = &[
             "bin",
             "lib",
             "pipx",
+            "share/claude",
             "share/pipx",
             "share/uv/python",
             "share/uv/tools",
@@ -45,7 +46,8 @@ const TOOLCHAINS: &[(Place, &[&str])] = &[
     (Place("go", "GOPATH"), &["bin"]),
 ];
 /// When the program is on `PATH`, this is visible.
-const COMPANIONS: &[(&str, Place)] = &[("rustup", Place(".rustup", "RUSTUP_HOME"))];
+const COMPANIONS: &[(&str, Place)] =
+    &[("rustup", Place(".rustup", "RUSTUP_HOME")), ("codex", Place(".codex/packages", ""))];
 /// When the program is on `PATH`, this part of the place is visible, copy-on-write.
 const CACHES: &[(&str, Place, &str)] = &[
     ("cargo", CARGO, "registry"),

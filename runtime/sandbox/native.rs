@@ -100,6 +100,8 @@ pub struct Plan<'a> {
     pub trust_folder: Option<&'a str>,
     /// This binary, and where the session is to see it.
     pub own_program: Option<(PathBuf, &'a str)>,
+    /// Files to add to `/etc`, by their paths there.
+    pub etc: Vec<(Text, String)>,
     /// To listen on, on the session's loopback.
     pub ports: Vec<u16>,
     /// Whether there is a budget for CPU time, which is worth a cgroup.

@@ -35,7 +35,8 @@ impl HomeSeed {
 pub fn plant_home(private: &Path, seed: Option<&HomeSeed>, home: &Path, policy: &Policy, owner: Owner) -> Result<()> {
     let (copied, secrets) = (&policy.filesystem.home, policy.secret_files().collect::<Vec<_>>());
     let private = fs::open_trusted_folder(private).context("cannot open the private home folder")?;
-    for (path, text) in seed.iter().flat_map(|seed| &seed.0) {
+    let written = policy.filesystem.files_in("~/");
+    for (path, text) in seed.iter().flat_map(|seed| seed.0.iter().chain(&written)) {
         write(private.as_fd(), path, &mut text.as_bytes(), 0o644, owner)
             .with_context(|| format!("cannot write ~/{path}"))?;
     }

@@ -191,11 +191,13 @@ impl<'a> Builder<'a> {
             // Nothing listens there, so a lookup fails at once.
             ("resolv.conf", "nameserver 127.0.0.1\n".into()),
         ];
-        files.into_iter().try_for_each(|(name, text)| {
-            let mut file = fs::create_file(etc, name.as_bytes())?;
-            file.write_all(text.as_bytes())?;
-            Ok(rustix::fs::fchmod(file, Mode::from(0o644))?)
-        })
+        files.into_iter().map(|(name, text)| (Text::from(name), text)).chain(self.plan.etc.clone()).try_for_each(
+            |(path, text)| {
+                let mut file = fs::create_file(fs::make_folders(etc, &path.parent(), Owner(None))?, path.file_name())?;
+                file.write_all(text.as_bytes())?;
+                Ok(rustix::fs::fchmod(file, Mode::from(0o644))?)
+            },
+        )
     }
 
     fn mask(&self, path: &Path) -> io::Result<()> {

@@ -32,7 +32,7 @@ pub(super) fn bind_to_task(policy: &mut Policy, task: &Contract) -> Result<()> {
             task.id, policy.name
         )));
     }
-    let source = crate::workspace::Source::around(task.dir.as_ref(), &super::launch::users_home()?)?.root;
+    let source = crate::workspace::Source::of(task.dir.as_ref())?.root;
     let features = task.features_path(&source).map(|path| literal(path.as_path()));
     policy.workspace.protect.extend(task.protect.iter().cloned().chain(features));
     policy.allow("pinfold", "the task")

@@ -12,6 +12,7 @@ use crate::sys::fs;
 use crate::text::Text;
 use crate::trace::Key;
 use crate::trace::bundle::{self, Manifest};
+use crate::workspace::Filter;
 
 const UNPACK_LIMIT: Size = Size(8 << 30);
 
@@ -100,6 +101,13 @@ impl Session {
         // A ceiling whose file has gone hides nothing new.
         if let Ok(bounded) = self.bounded(&header, &standing) {
             self.check_kept_out(&header, standing.tree, &bounded.policy)?;
+        }
+        // The base of a session that began from another was made under that one's policy.
+        let (store, rules) = (self.home.store(), Filter::new(&header.policy.workspace, header.source.as_path()));
+        let hidden =
+            header.from.as_ref().map(|_| rules?.first_kept_out(&store, &store.root_of(header.base.tree)?, &|_| false));
+        if let Some(path) = hidden.transpose().context("cannot read the base")?.flatten() {
+            return Err(Error::new(format!("the history of {} has {path}, which its policy keeps out", self.name)));
         }
         self.write_bundle(out, true)
     }

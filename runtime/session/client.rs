@@ -24,6 +24,8 @@ pub enum Event {
     Output(Output, Vec<u8>),
     /// The last input has been passed on.
     InputTaken,
+    /// The call's id, in answer to [`Input::Identify`].
+    Identified(CallId),
     /// One of its processes waits for a person. See [`super::Home::answer`].
     Asking(Box<Asked>),
     /// The request with this number no longer waits.
@@ -171,13 +173,15 @@ impl Client {
         if self.inbox.fill(&self.socket).context("cannot hear from the supervisor")? {
             return Ok(());
         }
-        let name = &self.name;
-        Err(Error::new(format!("the session {name} stopped before it answered"))
-            .hint(format!("its steps are kept: `pinfold log {name}` shows them, and `pinfold resume {name}` goes on")))
+        Err(gone(&self.name))
+    }
+
+    pub(super) fn into_socket(self) -> UnixStream {
+        self.socket
     }
 
     fn out_of_turn(&self) -> Error {
-        Error::new(format!("the supervisor of {} answered out of turn", self.name))
+        out_of_turn(&self.name)
     }
 }
 
@@ -189,7 +193,7 @@ impl Call<'_> {
     /// Waits for the next event.
     pub fn wait(&mut self) -> Result<Event> {
         let reply = self.0.receive()?;
-        self.event(reply)
+        event(&self.0.name, reply)
     }
 
     /// For callers with a poll loop of their own: once the descriptor is readable, the events that have arrived.
@@ -197,20 +201,9 @@ impl Call<'_> {
         self.0.fill()?;
         let mut events = Vec::new();
         while let Some(reply) = self.0.take()? {
-            events.push(self.event(reply)?);
+            events.push(event(&self.0.name, reply)?);
         }
         Ok(events)
-    }
-
-    fn event(&self, (reply, bytes): (Reply, Vec<u8>)) -> Result<Event> {
-        match reply {
-            Reply::Output(stream) => Ok(Event::Output(stream, bytes)),
-            Reply::Asking(asked) => Ok(Event::Asking(asked)),
-            Reply::Asked(request) => Ok(Event::Asked(request)),
-            Reply::InputTaken => Ok(Event::InputTaken),
-            Reply::Answer(answer) => Ok(Event::Ended(answer)),
-            _ => Err(self.0.out_of_turn()),
-        }
     }
 }
 
@@ -218,4 +211,26 @@ impl AsFd for Call<'_> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.socket.as_fd()
     }
+}
+
+pub(super) fn event(name: &SessionName, (reply, bytes): (Reply, Vec<u8>)) -> Result<Event> {
+    match reply {
+        Reply::Output(stream) => Ok(Event::Output(stream, bytes)),
+        Reply::Asking(asked) => Ok(Event::Asking(asked)),
+        Reply::Asked(request) => Ok(Event::Asked(request)),
+        Reply::InputTaken => Ok(Event::InputTaken),
+        Reply::Identified(call) => Ok(Event::Identified(call)),
+        Reply::Answer(answer) => Ok(Event::Ended(answer)),
+        Reply::Failed(error) => Err(error),
+        _ => Err(out_of_turn(name)),
+    }
+}
+
+pub(super) fn gone(name: &SessionName) -> Error {
+    Error::new(format!("the session {name} stopped before it answered"))
+        .hint(format!("its steps are kept: `pinfold log {name}` shows them, and `pinfold resume {name}` goes on"))
+}
+
+fn out_of_turn(name: &SessionName) -> Error {
+    Error::new(format!("the supervisor of {name} answered out of turn"))
 }

@@ -8,7 +8,8 @@ use crate::error::{Context, Error, Result};
 use crate::policy::{Policy, Size, WorkspaceRules};
 use crate::sandbox::{self, User};
 use crate::store::TreeId;
-use crate::trace::{CallId, Fork, Header, Origin, Reader, Record, Writer, now};
+use crate::trace::{CallId, Fork, Header, Origin, Record, Writer, now};
+use crate::trace::{Chain, Head};
 
 /// The label of a session that Pinfold makes for a job of its own, and removes again.
 pub(super) const SCRATCH: &str = "pinfold.scratch";
@@ -38,6 +39,7 @@ impl Session {
         header.publish.iter_mut().for_each(|published| published.host_port = 0);
         let claim = self.home.claim(options.name.clone(), self.name.as_str())?;
         (header.session, header.created) = (claim.name().to_string(), now());
+        header.labels.remove(SCRATCH);
         header.labels.extend(options.labels.clone());
 
         let mut trace = claim.writer()?;
@@ -57,27 +59,32 @@ impl Session {
     /// Copies the steps up to `last`, each with its call and its processes.
     fn copy_history(&self, last: u64, to: &mut Writer) -> Result<()> {
         let mut open: BTreeMap<CallId, Vec<_>> = BTreeMap::new();
-        for line in Reader::open(&self.trace_path())? {
-            let line = line?;
+        let (trace, mut is_past) = (self.trace_path(), false);
+        // The copy is signed anew, so the original's signatures are checked first.
+        let chain = Chain::check(&trace, Head::beside(&trace)?.into_iter().collect(), |line| {
+            is_past |= matches!(&line.record, Record::Step(step) if step.step > last);
             let earlier = match &line.record {
-                Record::Step(step) if step.step > last => break,
+                _ if is_past => return Ok(()),
                 Record::Step(step) => step.call.and_then(|call| open.remove(&call)).unwrap_or_default(),
                 Record::Call(call) => {
                     open.insert(call.call, vec![line]);
-                    continue;
+                    return Ok(());
                 }
                 Record::Process(process) if let Some(lines) = open.get_mut(&process.call) => {
                     lines.push(line);
-                    continue;
+                    return Ok(());
                 }
                 Record::Session(_) | Record::Start(_) | Record::Stop(_) | Record::Summary(_) | Record::Meters(_) => {
-                    continue;
+                    return Ok(());
                 }
                 _ => Vec::new(),
             };
-            earlier.into_iter().chain([line]).try_for_each(|line| to.append_at(line.time, &line.record))?;
-        }
-        Ok(())
+            let copied = earlier.into_iter().chain([line]).try_for_each(|line| to.append_at(line.time, &line.record));
+            copied.map_err(|error| error.message)
+        })?;
+        chain
+            .fault
+            .map_or(Ok(()), |fault| Err(Error::declined(format!("cannot copy the trace of {}: {fault}", self.name))))
     }
 
     /// Starts a session whose step 0 is this one's workspace, with a policy, budget and history of its own.

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::Mutex;
 
@@ -21,6 +21,7 @@ use crate::sys::process::{self, CloneFlags};
 use crate::text::Text;
 use crate::trace::{self, Caller, Header, LeftOut, Standing, Writer};
 use crate::wire;
+pub(super) use crate::workspace::users_home;
 use crate::workspace::{self, Source, git};
 
 /// The argument that makes the `pinfold` binary a supervisor.
@@ -182,6 +183,9 @@ impl Session {
         options: &StartOptions,
     ) -> Result<(Launch, Private, Vec<Lock>)> {
         let policy = header.policy.clone().under(ceilings);
+        if options.labels.contains_key(super::fork::SCRATCH) {
+            return Err(Error::new(format!("the label {} is Pinfold's own", super::fork::SCRATCH)));
+        }
         if policy.network.unpublished && !options.publish.is_empty() {
             return Err(Error::new(
                 "no port may be published: the policy or a ceiling has `publish = false` under [network]",
@@ -227,13 +231,6 @@ impl Session {
 /// This process, as a trace names it.
 pub(super) fn caller(via: &str) -> Caller {
     Caller { uid: rustix::process::geteuid().as_raw(), pid: rustix::process::getpid().as_raw_pid(), via: via.into() }
-}
-
-pub(super) fn users_home() -> Result<PathBuf> {
-    let home = std::env::home_dir().filter(|home| home.is_absolute() && home.parent().is_some());
-    let home =
-        home.ok_or_else(|| Error::new("there is no home folder").hint("set HOME to an absolute path other than /"))?;
-    Ok(home.canonicalize().unwrap_or(home))
 }
 
 /// A new session's folder, which is removed again unless the session starts.

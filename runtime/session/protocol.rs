@@ -179,6 +179,8 @@ pub enum Input {
     Resize(Terminal),
     /// Nobody is reading this stream any more.
     Close(Output),
+    /// Asks for the call's id, which is also its job's.
+    Identify,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -192,6 +194,7 @@ pub enum Reply {
     /// The bytes follow the message.
     Output(Output),
     InputTaken,
+    Identified(CallId),
     Answer(Box<Answer>),
     Standing(Box<Live>),
     Jobs(Vec<JobInfo>),
@@ -231,14 +234,14 @@ pub struct Answer {
 }
 
 /// How many bytes from the middle of each stream the trace does not keep.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Dropped {
     pub stdout: u64,
     pub stderr: u64,
 }
 
 /// The processes of a call.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct JobInfo {
     /// The id of the call that started it.
     pub job: CallId,

@@ -109,8 +109,7 @@ impl Session {
             .and_then(|()| trace.sync())
             .and_then(|()| fs::remove_path(&self.marker()))
             .context("cannot tidy up the session")?;
-        self.hand_in(&self.sinks(&header, &trace.progress().standing).unwrap_or_default(), &trace.signed_head()?);
-        Ok(())
+        self.hand_in_stopped(&trace)
     }
 
     /// The newest tree whose every byte reached the disk.

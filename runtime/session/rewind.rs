@@ -21,7 +21,7 @@ pub enum Rewind {
     Undo { step: u64, before: TreeId, after: TreeId },
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Rewound {
     /// The new step.
     pub step: u64,

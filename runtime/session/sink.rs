@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, Write};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -17,20 +18,28 @@ const FOR_A_HEAD: Duration = Duration::from_secs(30);
 const FOR_A_BUNDLE: Duration = Duration::from_secs(500);
 
 pub(super) fn sinks_of(header: &Header, ceilings: &[Ceiling]) -> Vec<String> {
-    let is_kept = !header.labels.contains_key(SCRATCH);
+    // What a short-lived session does is thrown away with it, unless it can reach a host.
+    let is_kept = !header.labels.contains_key(SCRATCH) || header.policy.has_network();
     ceilings.iter().filter(|_| is_kept).filter_map(|ceiling| ceiling.sink.clone()).collect()
 }
 
 impl Session {
-    pub(super) fn sinks(&self, header: &Header, standing: &Standing) -> Result<Vec<String>> {
-        Ok(sinks_of(header, &bounds::ceilings(Some(standing))?))
+    fn sinks(&self, standing: &Standing) -> Result<Vec<String>> {
+        Ok(sinks_of(&self.header()?, &bounds::ceilings(Some(standing))?))
     }
 
     /// Adds records to the stopped session's trace, and tells the sinks.
     pub(super) fn amend_stopped(&self, trace: &mut Writer, records: impl IntoIterator<Item = Record>) -> Result<()> {
         trace.amend(records)?;
-        let sinks = self.sinks(&self.header()?, &trace.progress().standing).unwrap_or_default();
-        self.hand_in(&sinks, &trace.signed_head()?);
+        self.hand_in_stopped(trace)
+    }
+
+    /// A ceiling that can't be read may name a sink, and so is owed.
+    pub(super) fn hand_in_stopped(&self, trace: &Writer) -> Result<()> {
+        match self.sinks(&trace.progress().standing) {
+            Ok(sinks) => self.hand_in(&sinks, &trace.signed_head()?),
+            Err(_) => drop(std::fs::write(self.owed_path(), trace.signed_head()?)),
+        }
         Ok(())
     }
 
@@ -53,16 +62,21 @@ impl Session {
         if !self.owed_path().exists() {
             return Ok(());
         }
-        let sinks = self.sinks(&self.header()?, &Standing::read(&self.trace_path())?)?;
+        let sinks = self.sinks(&Standing::read(&self.trace_path())?)?;
         self.pay(&sinks).map_err(|error| error.hint(format!("`pinfold stop {}` tries again", self.name)))
     }
 
     fn pay(&self, sinks: &[String]) -> Result<()> {
-        self.send_head(sinks, &std::fs::read(self.owed_path()).context("cannot read the last head")?)?;
+        let head = std::fs::read(self.owed_path()).context("cannot read the last head")?;
+        self.send_head(sinks, &head)?;
         // Written whole first, so that no sink gets half of one.
         let bundle = self.scratch_file()?;
         self.write_bundle(&bundle, true)?;
         self.send(sinks, "bundle", bundle, FOR_A_BUNDLE)?;
+        // More may have come to be owed meanwhile.
+        if std::fs::read(self.owed_path()).is_ok_and(|now| now != head) {
+            return Ok(());
+        }
         crate::sys::fs::remove_path(&self.owed_path()).context("cannot note that the bundle was sent")
     }
 
@@ -73,12 +87,17 @@ impl Session {
                 input.rewind()?;
                 // Not the caller's environment, with which they could steer it.
                 let mut command = Command::new("/bin/sh");
-                command.args(["-c", sink]).current_dir("/").env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin");
+                command
+                    .args(["-c", sink])
+                    .current_dir("/")
+                    .process_group(0)
+                    .env_clear()
+                    .env("PATH", "/usr/local/bin:/usr/bin:/bin");
                 command.envs([("PINFOLD_EVENT", event), ("PINFOLD_SESSION", self.name.as_str())]);
                 let mut child =
                     command.stdin(input.try_clone()?).stdout(Stdio::null()).stderr(errors.try_clone()?).spawn()?;
                 if !process::ends_within(process::handle(child.id() as i32)?, patience) {
-                    child.kill()?;
+                    process::signal(-(child.id() as i32), libc::SIGKILL)?;
                 }
                 let (status, mut said) = (child.wait()?, Vec::new());
                 errors.rewind().and_then(|()| (&errors).take(500).read_to_end(&mut said))?;

@@ -10,14 +10,14 @@ use crate::policy::{Amounts, Ceiling, Limits};
 use crate::text::Text;
 use crate::trace::{Enforcer, Header, Published, View};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Running,
     Stopped,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, schemars::JsonSchema)]
 pub struct Status {
     pub session: String,
     pub state: State,
@@ -36,10 +36,13 @@ pub struct Status {
     pub limits: Limits,
     pub enforcement: BTreeMap<String, Enforcer>,
     #[serde(serialize_with = "as_table")]
+    #[schemars(with = "serde_json::Value")]
     pub budget: Amounts,
     #[serde(serialize_with = "as_table")]
+    #[schemars(with = "serde_json::Value")]
     pub spent: Amounts,
     #[serde(serialize_with = "as_table")]
+    #[schemars(with = "serde_json::Value")]
     pub budget_left: Amounts,
     /// Untracked files that were hidden because they are named like credentials.
     pub hidden: Vec<Text>,

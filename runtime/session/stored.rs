@@ -95,16 +95,24 @@ impl Session {
 
     /// The workspace as it was after a step.
     pub fn tree_at(&self, number: u64) -> Result<TreeId> {
-        if number == 0 {
-            return Ok(self.header()?.tree);
-        }
+        if number == 0 { Ok(self.header()?.tree) } else { Ok(self.step_record(number)?.tree) }
+    }
+
+    /// The workspace after two steps. Without `to`, the second is as it is now.
+    pub fn trees(&self, from: u64, to: Option<u64>) -> Result<(TreeId, TreeId)> {
+        let to = to.map_or_else(|| Ok(self.standing()?.tree), |step| self.tree_at(step))?;
+        Ok((self.tree_at(from)?, to))
+    }
+
+    /// Quicker than [`Self::step`], and without the call and its processes.
+    pub fn step_record(&self, number: u64) -> Result<trace::Step> {
         // Bisecting trusts the order and the layout of the records.
         if self.home.is_unpacked {
-            return Ok(self.step(number)?.step.tree);
+            return Ok(self.step(number)?.step);
         }
         let find = || trace::find_step(&self.trace_path(), number).context("cannot read the trace");
         match find()? {
-            Some(step) => Ok(step.tree),
+            Some(step) => Ok(step),
             None => Err(self.no_such_step(number)),
         }
     }
@@ -265,6 +273,8 @@ impl Session {
                 Some(Ok(live)) => return Ok((live.standing.clone(), Some(live))),
                 Some(Err(error)) if tries == 2 => return Err(error),
                 Some(Err(_)) => {}
+                // The totals in a bundle's last record name a tree that no audit has looked at.
+                None if self.home.is_unpacked => return Ok((Standing::sum(&self.trace_path())?, None)),
                 None => return Ok((Standing::read(&self.trace_path())?, None)),
             }
         }

@@ -19,6 +19,9 @@ const MOST_SYNCED_SINGLY: usize = 32;
 /// Files up to this size are read in one piece.
 const BUFFER: usize = 256 << 10;
 
+/// The most of a stream that a policy can keep.
+const LARGEST_READ: u64 = 256 << 20;
+
 pub struct Store {
     root: PathBuf,
     /// The disk space taken by the objects that this handle has added.
@@ -100,19 +103,23 @@ impl Store {
     }
 
     pub fn open(&self, id: Id) -> io::Result<File> {
-        File::open(self.path(id))
-            .map_err(|error| io::Error::new(error.kind(), format!("stored object {id:.16}: {error}")))
+        File::open(self.path(id)).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => damaged(id, error.kind()),
+            kind => io::Error::new(kind, format!("stored object {id:.16}: {error}")),
+        })
     }
 
-    /// Reads a small object, and checks it against its name.
+    /// Reads a stream or a script, and checks it against its name.
     pub fn read(&self, id: Id) -> io::Result<Vec<u8>> {
-        let described = |error: io::Error| io::Error::new(error.kind(), format!("stored object {id:.16}: {error}"));
-        let bytes = std::fs::read(self.path(id)).map_err(described)?;
-        if Id::of(&bytes) == id {
-            Ok(bytes)
-        } else {
-            Err(described(io::Error::new(io::ErrorKind::InvalidData, "it is damaged")))
-        }
+        self.read_up_to(id, LARGEST_READ)
+    }
+
+    pub(super) fn read_up_to(&self, id: Id, most: u64) -> io::Result<Vec<u8>> {
+        let file = self.open(id)?;
+        let size = file.metadata()?.len();
+        let mut bytes = vec![0; if size <= most { size as usize } else { 0 }];
+        file.read_exact_at(&mut bytes, 0)?;
+        Some(bytes).filter(|bytes| Id::of(bytes) == id).ok_or_else(|| damaged(id, io::ErrorKind::InvalidData))
     }
 
     /// Makes every object that this handle has used survive a power cut.
@@ -159,6 +166,10 @@ impl Store {
             unsynced.push(id);
         }
     }
+}
+
+fn damaged(id: Id, kind: io::ErrorKind) -> io::Error {
+    io::Error::new(kind, format!("stored object {id:.16} is missing or damaged"))
 }
 
 /// Hashes the first `size` bytes of a file, or as many as it has.

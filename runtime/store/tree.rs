@@ -13,6 +13,8 @@ use crate::text::Text;
 
 const LARGEST_LEAF: u64 = 128;
 pub(super) const FAN_OUT: usize = 32;
+/// A full leaf of the longest names and links is smaller.
+const LARGEST_NODE: u64 = 1 << 20;
 const MOST_CACHED_NODES: usize = 1024;
 
 /// Names a whole workspace, with the mode and time of its root.
@@ -161,7 +163,7 @@ impl Store {
     }
 
     pub fn root_of(&self, tree: TreeId) -> io::Result<Entry> {
-        postcard::from_bytes(&self.read(tree.0)?).map_err(io::Error::other)
+        postcard::from_bytes(&self.read_up_to(tree.0, LARGEST_NODE)?).map_err(io::Error::other)
     }
 
     pub fn child(&self, folder: Option<&Entry>, name: &[u8]) -> io::Result<Option<Entry>> {
@@ -302,7 +304,8 @@ impl Store {
         if let Some(node) = self.nodes.lock().expect("no panic while locked").get(&tree.node) {
             return Ok(node.clone());
         }
-        let node: Arc<Node> = Arc::new(postcard::from_bytes(&self.read(tree.node)?).map_err(io::Error::other)?);
+        let node: Arc<Node> =
+            Arc::new(postcard::from_bytes(&self.read_up_to(tree.node, LARGEST_NODE)?).map_err(io::Error::other)?);
         let mut nodes = self.nodes.lock().expect("no panic while locked");
         if nodes.len() >= MOST_CACHED_NODES {
             nodes.clear();

@@ -29,7 +29,7 @@ pub enum Object<'a> {
 #[derive(Clone, Copy, Default)]
 pub struct Extent {
     pub bytes: u64,
-    entries: u64,
+    pub entries: u64,
     depth: usize,
     splits: usize,
 }

@@ -209,6 +209,19 @@ pub fn random_hex(bytes: usize) -> io::Result<String> {
     Ok(hex::encode(random))
 }
 
+/// The one word in a file. A missing file is made, with 32 random bytes in hexadecimal; of several makers, the first wins.
+pub fn read_or_make_secret(path: &Path) -> io::Result<String> {
+    if !path.try_exists()? {
+        let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name("."))?;
+        io::Write::write_all(&mut draft, format!("{}\n", random_hex(32)?).as_bytes())?;
+        draft.as_file().sync_all()?;
+        match draft.persist_noclobber(path) {
+            Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => return Err(lost.error),
+            _ => {}
+        }
+    }
+    Ok(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').trim().into())
+}
 #[cfg(test)]
 mod tests {
     use super::*;

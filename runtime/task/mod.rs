@@ -8,6 +8,7 @@ mod prepare;
 mod review;
 mod schedule;
 mod shell;
+pub mod verbs;
 mod verify;
 
 pub use batch::{Batch, Outcome, sessions_of};

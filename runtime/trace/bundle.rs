@@ -19,7 +19,7 @@ const MANIFEST: &str = "manifest.json";
 const TRACE: &str = "trace.jsonl";
 const LONGEST_MANIFEST: u64 = 16 << 20;
 /// What an entry is charged besides its size, for the inode and the block that it takes.
-const ENTRY_COST: u64 = 4096;
+pub const ENTRY_COST: u64 = 4096;
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 
 /// Signed, and so a [`Head`] too.
@@ -130,6 +130,15 @@ pub fn pack(
     let chain = Chain::check(trace, heads, |line| packing.add(&line.record).map_err(|error| error.to_string()))?;
     if let Some(fault) = chain.fault {
         return Err(Error::declined(format!("the trace of {} is not whole: {fault}", header.session)));
+    }
+    if let Some(signer) = chain.signers.last().filter(|signer| signer.key != key.public()) {
+        let error = Error::declined(format!(
+            "{} is signed by {}, which is not this state folder's key",
+            header.session, signer.key
+        ));
+        return Err(
+            error.hint("put that key back; or, if you trust the trace, resume and stop the session to sign it anew")
+        );
     }
     let (session, created) = (header.session.clone(), header.created.clone());
     let head = Head { session, created, records: chain.records, hash: chain.end.hash, signer: key.public() };

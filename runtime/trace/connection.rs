@@ -49,7 +49,7 @@ pub enum Route {
     Published,
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Published {
     pub port: u16,
     pub host_port: u16,

@@ -14,7 +14,7 @@ use crate::store::Id;
 use crate::text::Text;
 
 /// More than a step that changes every file of the largest source needs.
-const LONGEST_LINE: u64 = 512 << 20;
+const LONGEST_LINE: u64 = 256 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Line<R> {
@@ -113,7 +113,11 @@ impl Reader {
     }
 
     fn version_error(&self) -> Option<Error> {
-        let version = serde_json::from_slice::<serde_json::Value>(&self.line).ok()?["version"].as_u64()?;
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u64,
+        }
+        let Versioned { version } = serde_json::from_slice(&self.line).ok()?;
         (version != u64::from(VERSION)).then(|| {
             Error::new(format!("{} has format {version}, and this Pinfold reads format {VERSION}", self.name))
                 .hint("upgrade Pinfold")

@@ -1,7 +1,6 @@
 //! Ed25519 signatures on lines of JSON. A line's last field signs the hash of all that comes before it.
 
 use std::fmt::{self, Display};
-use std::io::{self, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -29,13 +28,7 @@ impl Key {
     pub fn load(path: &Path) -> Result<Self> {
         WAS_LOADED.store(true, Relaxed);
         let step = || format!("cannot use the signing key {}", Text::from(path));
-        let digits = match std::fs::read_to_string(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                generate(path).and_then(|()| std::fs::read_to_string(path))
-            }
-            read => read,
-        };
-        let seed = hex::decode(digits.with_context(step)?.trim()).with_context(step)?;
+        let seed = hex::decode(crate::sys::fs::read_or_make_secret(path).with_context(step)?).with_context(step)?;
         Ed25519KeyPair::from_seed_unchecked(&seed).map(Self).with_context(step)
     }
 
@@ -56,17 +49,6 @@ impl Key {
         let signature = hex::encode(self.0.sign(&Id::of(&line).0));
         [FIELD, signature.as_bytes(), END].into_iter().for_each(|part| line.extend_from_slice(part));
         Ok(line)
-    }
-}
-
-/// Of several that start at once, the first wins.
-fn generate(path: &Path) -> io::Result<()> {
-    let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    writeln!(draft, "{}", crate::sys::fs::random_hex(32)?)?;
-    draft.as_file().sync_all()?;
-    match draft.persist_noclobber(path) {
-        Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => Err(lost.error),
-        _ => Ok(()),
     }
 }
 

@@ -54,7 +54,13 @@ pub struct Progress {
 
 impl Standing {
     pub fn read(trace: &Path) -> Result<Self> {
-        Self::at_stop(trace).map_or_else(|| Ok(Progress::of(&mut Reader::open(trace)?)?.standing), Ok)
+        Self::at_stop(trace).map_or_else(|| Self::sum(trace), Ok)
+    }
+
+    pub fn sum(trace: &Path) -> Result<Self> {
+        let mut progress = Progress::default();
+        Reader::open(trace)?.try_for_each(|line| line.map(|line| progress.apply(&line.record)))?;
+        Ok(progress.standing)
     }
 
     /// Reads only the end of the trace. `None` unless that is a stop.
@@ -79,14 +85,6 @@ impl Standing {
 }
 
 impl Progress {
-    pub(super) fn of(reader: &mut Reader) -> Result<Self> {
-        let mut progress = Self::default();
-        for line in reader {
-            progress.apply(&line?.record);
-        }
-        Ok(progress)
-    }
-
     pub(super) fn apply(&mut self, record: &Record) {
         let standing = &mut self.standing;
         match record {

@@ -109,7 +109,7 @@ pub struct Branch {
     pub commit: String,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Caller {
     pub uid: u32,
     pub pid: i32,

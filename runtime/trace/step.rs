@@ -57,7 +57,7 @@ impl Step {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Ending {
     pub outcome: Outcome,
     /// What `exec` exits with. There is none while the command is running.
@@ -66,7 +66,7 @@ pub struct Ending {
     pub signal: Option<i32>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Exited,
@@ -154,7 +154,7 @@ impl Stream {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct FileChange {
     pub path: Text,
     pub kind: ChangeKind,
@@ -167,7 +167,7 @@ impl From<&Change> for FileChange {
 }
 
 /// What a rollback or an undo did.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Rewinding {
     /// The step that was returned to, or taken back.
     pub target: u64,

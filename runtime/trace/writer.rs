@@ -26,9 +26,21 @@ impl Writer {
     /// Continues after the last whole record of the locked file at `path`.
     pub fn open(path: &Path, Lock(file): Lock, key_path: PathBuf) -> Result<Self> {
         let mut reader = Reader::open(path)?;
-        let progress = Progress::of(&mut reader)?;
+        let (synced, mut progress, mut last_line) = (Head::beside(path)?, Progress::default(), Vec::new());
+        let mut is_same = true;
+        while let Some(line) = reader.next() {
+            progress.apply(&line?.record);
+            let at = reader.position();
+            is_same &= synced.as_ref().is_none_or(|head| head.records != at.records || head.hash == at.hash);
+            std::mem::swap(&mut last_line, &mut reader.line);
+        }
         let head = reader.position();
         check_nothing_lost(path, head)?;
+        // The next signature would vouch for the change.
+        if !is_same || head.signer.is_some_and(|key| !key.has_signed(&last_line)) {
+            let error = Error::declined(format!("{} was changed after it was signed", Text::from(path)));
+            return Err(error.hint("`pinfold audit` names the record"));
+        }
         // A kill can leave half a line, whose act never ran.
         if !reader.line.is_empty() {
             file.set_len(head.length()).context("cannot mend the trace")?;

@@ -26,5 +26,5 @@ pub use import::import;
 pub use layers::{build_layer, retire_layer, retired_layers, spare_layers, unused_layers};
 pub use live::{Checkpoint, Workspace};
 pub use restore::Restorer;
-pub use source::Source;
+pub use source::{Source, users_home};
 pub use undo::{Undone, undone};

@@ -11,7 +11,19 @@ pub struct Source {
     pub cwd: PathBuf,
 }
 
+/// The caller's home folder, by its real path.
+pub fn users_home() -> Result<PathBuf> {
+    let home = std::env::home_dir().filter(|home| home.is_absolute() && home.parent().is_some());
+    let home =
+        home.ok_or_else(|| Error::new("there is no home folder").hint("set HOME to an absolute path other than /"))?;
+    Ok(home.canonicalize().unwrap_or(home))
+}
+
 impl Source {
+    pub fn of(folder: &Path) -> Result<Self> {
+        Self::around(folder, &users_home()?)
+    }
+
     /// The git repository that holds `folder`, or `folder` itself. The home folder and what is above
     /// it are never inferred, even if they are repositories.
     pub fn around(folder: &Path, home: &Path) -> Result<Self> {

@@ -281,3 +281,19 @@ fn a_state_folder_from_before_signatures_opens_whole() {
     let audit = session.ask("audit", &["--json"]).json();
     assert_eq!((&audit["ok"], &audit["signers"][0]["from"]), (&true.into(), &(lab.trace("old").len() - 2).into()));
 }
+
+#[test]
+fn no_command_signs_over_an_edit() {
+    let lab = own_lab();
+    let session = worked_in(&lab);
+    session.ask("stop", &[]).ok();
+    eventually("the supervisor's end", || lab.host("ls ../state/running").is_empty());
+    lab.host(&format!(
+        "sed -i 's/asked to stop/all is well/' {}; rm ../state/sessions/*/trace.head",
+        session.trace_path().display()
+    ));
+    session.ask("resume", &[]).fails(1, "changed after it was signed");
+    session.ask("fork", &[]).fails(1, "it was changed");
+    assert_eq!(session.ask("audit", &[]).code, 1);
+    lab.pinfold(&["start", "--label", "pinfold.scratch=x"]).fails(125, "Pinfold's own");
+}

@@ -27,12 +27,15 @@ fn no_acknowledged_step_is_lost_whenever_the_supervisor_is_killed() {
                  $PINFOLD rollback {name} 0 >/dev/null; $PINFOLD exec {name} -- true
              done"
         );
-        let mut random = fastrand::Rng::with_seed(1);
+        let began = Instant::now();
+        lab.host(&work.replace("while :", "for once in 1"));
+        // Long enough for a few rounds, however slow the machine.
+        let (window, mut random) = ((3 * began.elapsed()).max(Duration::from_millis(150)), fastrand::Rng::with_seed(1));
         for _ in 0..KILLS {
             session.ask("resume", &[]).ok();
             let pid = session.status()["pid"].as_i64().unwrap() as i32;
             let client = lab.command("sh").args(["-ec", &work]).spawn().unwrap();
-            std::thread::sleep(Duration::from_micros(random.u64(..150_000)));
+            std::thread::sleep(window.mul_f64(random.f64()));
             kill(pid);
             assert_eq!(Ran::of(client).code, 125);
         }

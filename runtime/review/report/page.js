@@ -141,7 +141,7 @@ function startDetail(summary) {
 }
 
 function stepDetail(step) {
-  const connection = (one) => el("div", "line", `${one.target} `,
+  const connection = (one) => el("div", "line", `${one.target.host}:${one.target.port} `,
     one.denial ? el("span", "bad", "refused") : el("span", "dim", one.error ?? `sent ${size(one.sent)}, received ${size(one.received)}`),
     one.secrets && el("span", "warn", ` with ${one.secrets.join(", ")}`));
   const usage = `${duration(step.duration_ms)}, ${duration(step.usage.cpu_ms)} of CPU, ${size(step.usage.peak_memory)} of memory`;
@@ -174,7 +174,7 @@ const FILTERS = {
 
 function searchText(step) {
   const parts = () => [step.title, step.texts, step.processes?.map((one) => command(one.argv)),
-    step.changes?.map((one) => visible(one.path)), step.connections?.map((one) => one.target), step.denials?.map((one) => one.subject)];
+    step.changes?.map((one) => visible(one.path)), step.connections?.map((one) => one.target.host), step.denials?.map((one) => one.subject)];
   return (step.searched ??= parts().flat(2).join("\n").toLowerCase());
 }
 

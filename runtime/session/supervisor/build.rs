@@ -92,6 +92,7 @@ impl Parts {
                 .map(|_| std::env::current_exe().map(|program| (program, TASK_PROGRAM)))
                 .transpose()
                 .context("cannot find the pinfold binary")?,
+            etc: policy.filesystem.files_in("/etc/"),
             ports: [PROXY_PORT]
                 .into_iter()
                 .chain(header.task.as_ref().map(|_| TASK_PORT))

@@ -13,6 +13,7 @@ use super::streams::{Inlet, Outlet};
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::{Order, Spawn};
 use crate::policy::{Denial, Span};
+use crate::session::protocol::Reply;
 use crate::session::protocol::{CallRequest, Input, Output, Request};
 use crate::trace::{Call, Ending, Enforcer, JobEnd, Outcome, Record, Streams, Usage};
 
@@ -182,6 +183,7 @@ impl Supervisor {
             match input {
                 Input::Data { secret } => inlet.offer(bytes, secret),
                 Input::End => inlet.end(),
+                Input::Identify => client.send(&Reply::Identified(job.call), &[]),
                 Input::Signal(signal) => self.order(&Order::Signal { call: job.call, signal }),
                 Input::Resize(size) => {
                     let _ = terminal.map(|terminal| rustix::termios::tcsetwinsize(terminal, size.size()));

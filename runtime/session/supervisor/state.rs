@@ -20,6 +20,7 @@ use crate::guest::protocol::{Order, Survey, Wanted};
 use crate::policy::{Denial, Ledger, Policy};
 use crate::sandbox::Container;
 use crate::session::Session;
+pub use crate::session::blocking;
 use crate::session::protocol::Live;
 use crate::session::stored::stopped;
 use crate::store::{Pin, Store};
@@ -283,9 +284,4 @@ impl Supervisor {
             .and_then(Result::ok)
             .unwrap_or_default()
     }
-}
-
-/// Runs work that may take long on another thread, so that streams, the gate and the watchdog go on.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

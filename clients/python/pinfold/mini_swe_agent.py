@@ -1,0 +1,43 @@
+"""An environment for mini-swe-agent: `--environment-class pinfold.mini_swe_agent.PinfoldEnvironment`."""
+
+import platform
+import weakref
+from contextlib import ExitStack
+from typing import Any
+
+from minisweagent.environments.local import LocalEnvironment, LocalEnvironmentConfig
+
+from . import serve
+
+
+class PinfoldEnvironmentConfig(LocalEnvironmentConfig):
+    policy: str = "default"
+    name: str | None = None
+    args: list[str] = []
+    """More for `pinfold serve`, such as `--image`."""
+
+
+class PinfoldEnvironment(LocalEnvironment):
+    """Runs each command as a call, in one session on a copy of `cwd`. The work stays there until it is applied."""
+
+    config: PinfoldEnvironmentConfig
+
+    def __init__(self, **config: Any) -> None:
+        super().__init__(config_class=PinfoldEnvironmentConfig, **config)
+        source = self.config.cwd or "."
+        with ExitStack() as stack:
+            client = stack.enter_context(serve(source, self.config.policy, args=self.config.args))
+            self.session = stack.enter_context(client.start(name=self.config.name))
+            self.cleanup = weakref.finalize(self, stack.pop_all().close)
+
+    def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: int | None = None) -> dict[str, Any]:
+        argv = ["bash", "-c", "exec 2>&1; " + action.get("command", "")]
+        result = self.session.exec(argv, cwd=cwd or None, env=self.config.env, timeout=timeout or self.config.timeout)
+        output = {"output": result.stdout + result.stderr, "returncode": result.exit_code}
+        output["exception_info"] = result.refusals
+        self._check_finished(output)
+        return output
+
+    def get_template_vars(self, **more: Any) -> dict[str, Any]:
+        # The local environment adds the host's variables, which a session must not learn.
+        return self.config.model_dump() | platform.uname()._asdict() | more
