@@ -13,9 +13,11 @@
 pub mod cli;
 pub mod contract;
 mod egress;
+mod engine;
 pub mod error;
 mod guest;
 mod http;
+pub mod image;
 mod mcp;
 pub mod policy;
 pub mod review;

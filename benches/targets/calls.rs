@@ -73,3 +73,34 @@ pub fn exec(bench: &Bench) {
     row("exec -- true", ours, "runc exec", runc, Target::Faster(4.0));
     row("", ours, "docker exec", docker, Target::Faster(10.0));
 }
+
+/// On an image of one static busybox.
+pub fn images(bench: &Bench) {
+    let (source, name) = (bench.files("source", 20), container_name());
+    let script =
+        "tar -C bundle/rootfs -c . | docker import - $0; docker run -d --network none --name $0 $0 /bin/sleep 600";
+    if bundle(bench, &[]).is_none() || !bench.works(&["sh", "-ec", script, &name]) {
+        return println!("images: there is no Docker engine here");
+    }
+    let session = bench.output(&source, &[PINFOLD, "start", "--backend", "docker", "--image", &name]);
+    let [ours, docker] = medians(
+        ROUNDS,
+        [&mut || bench.time(&source, &[PINFOLD, "exec", &session, "--", "true"]), &mut || {
+            bench.time(&source, &["docker", "exec", &name, "/bin/true"])
+        }],
+    );
+    row("exec -- true, on the Docker backend", ours, "docker exec", docker, Target::Faster(10.0));
+    let [native, host, engined, docker] = medians(
+        ROUNDS / 5,
+        [
+            &mut || bench.time(&source, &[PINFOLD, "run", "--image", &name, "--", "true"]),
+            &mut || bench.time(&source, &[PINFOLD, "run", "--", "true"]),
+            &mut || bench.time(&source, &[PINFOLD, "run", "--backend", "docker", "--image", &name, "--", "true"]),
+            &mut || bench.time(&source, &["docker", "run", "--rm", "--network", "none", &name, "/bin/true"]),
+        ],
+    );
+    bench.works(&["sh", "-c", "docker rm --force $0; docker rmi $0", &name]);
+    row("run --image -- true", native, "docker run --network none", docker, Target::Faster(20.0));
+    row("", native, "the same on the host image", host, Target::None);
+    row("the same on the Docker backend", engined, "docker run --network none", docker, Target::None);
+}

@@ -14,10 +14,11 @@ use bench::Bench;
 /// Its name, and whether it runs when none is named.
 type Group = (&'static str, bool, fn(&Bench));
 
-const GROUPS: [Group; 13] = [
+const GROUPS: [Group; 14] = [
     ("run", true, calls::run),
     ("exec", true, calls::exec),
     ("fronts", true, fronts::fronts),
+    ("images", true, calls::images),
     ("edit", true, history::edit_and_rollback),
     ("start", true, history::start_and_fork),
     ("loop", true, workloads::exec_loop),

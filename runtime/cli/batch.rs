@@ -32,6 +32,8 @@ pub struct Args {
     /// Where the tasks run
     #[arg(long, default_value = "local", value_parser = ["local"])]
     on: String,
+    #[command(flatten)]
+    place: start::PlaceArgs,
 }
 
 /// On standard error: a line for each task that has ended, and on a terminal, a table of those that are running.
@@ -43,7 +45,8 @@ struct Progress {
 }
 
 pub fn batch(context: &Context, args: Args) -> Result<u8> {
-    let batch = Batch::load(&context.home, &args.file, &start::spawning_options)?;
+    let options = || args.place.options(start::spawning_options());
+    let batch = Batch::load(&context.home, &args.file, &options)?;
     let junit = args
         .junit
         .map(|path| std::fs::File::create(&path).with_context(|| format!("cannot write {}", Text::from(path))))

@@ -50,8 +50,8 @@ impl Check {
     }
 }
 
-pub fn doctor(context: &Context) -> Result<u8> {
-    let probed = probe(&context.home);
+pub fn doctor(context: &Context, args: &start::ContainerArgs) -> Result<u8> {
+    let probed = probe(&context.home, args);
     let container = probed
         .as_ref()
         .map_err(Error::clone)
@@ -61,6 +61,13 @@ pub fn doctor(context: &Context) -> Result<u8> {
         Check::required("landlock", host::landlock().map(|abi| format!("ABI {abi}"))),
         Check::required("container", container),
     ];
+    let is_native = args.options(start::own_options()).backend != Some(crate::trace::Backend::Docker);
+    if let Some(engine) =
+        (is_native && probed.is_err()).then(|| crate::engine::Engine::find()?.describe()).and_then(Result::ok)
+    {
+        let fix = "use `--backend docker`, or set PINFOLD_BACKEND=docker; `pinfold doctor --backend docker` tries it";
+        checks.push(Check::preferred("docker", format!("{engine} is running, and needs no user namespace"), Some(fix)));
+    }
     checks.extend(probed.iter().flat_map(mechanisms));
     let works = checks.iter().all(|check| check.result != Finding::Failed);
 
@@ -77,7 +84,7 @@ pub fn doctor(context: &Context) -> Result<u8> {
 }
 
 /// In a state folder of its own inside the real one, so on the same file system.
-fn probe(real: &Home) -> Result<Status> {
+fn probe(real: &Home, args: &start::ContainerArgs) -> Result<Status> {
     let scratch = tempfile::Builder::new()
         .prefix("doctor-")
         .tempdir_in(real.root())
@@ -86,8 +93,12 @@ fn probe(real: &Home) -> Result<Status> {
     std::fs::create_dir(&source)
         .and_then(|()| std::fs::write(&policy, PROBE_POLICY))
         .context("cannot write to the state folder")?;
-    let options =
-        StartOptions { policy: policy.to_string_lossy().into(), tied: true, dir: Some(source), ..start::own_options() };
+    let options = StartOptions {
+        policy: policy.to_string_lossy().into(),
+        tied: true,
+        dir: Some(source),
+        ..args.options(start::own_options())
+    };
     let mut started = Home::open(&scratch.path().join("state"))?.start(&options)?;
     let mut call =
         |argv: &[&str]| started.client.call(CallRequest::exec(argv.iter().copied()), &[]).map(|(answer, _)| answer);
@@ -117,6 +128,9 @@ fn mechanisms(status: &Status) -> Vec<Check> {
     vec![
         match status.view {
             Some(View::Overlay) => Check::preferred("workspace", "overlay", None),
+            _ if status.backend.as_deref() == Some("docker") => {
+                Check::preferred("workspace", "plain folder, as always with Docker", None)
+            }
             _ => Check::preferred(
                 "workspace",
                 "plain folder: each start copies the source",

@@ -21,7 +21,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     task: Option<std::path::PathBuf>,
     #[command(flatten)]
-    place: start::PlaceArgs,
+    place: start::ContainerArgs,
 }
 
 pub fn fork(context: &Context, args: Args) -> Result<()> {

@@ -13,6 +13,7 @@ mod export;
 mod files;
 mod fork;
 mod gc;
+mod image;
 mod inside;
 mod jobs;
 mod log;
@@ -27,6 +28,7 @@ mod report;
 mod resume;
 mod rewind;
 mod rm;
+mod roles;
 mod run;
 mod serve;
 mod show;
@@ -137,10 +139,12 @@ enum Command {
     Mcp(mcp::Args),
     /// Serve sessions over HTTP
     Serve(serve::Args),
+    /// Build, import, pull, list or remove images
+    Image(image::Args),
     /// Check, show, explain or learn a policy
     Policy(policy::Args),
     /// Check what this host can enforce, and how to fix what it can't
-    Doctor,
+    Doctor(start::ContainerArgs),
 }
 
 /// What every command is given.
@@ -150,12 +154,8 @@ struct Context {
 }
 
 pub fn main() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|first| first == session::SUPERVISE) {
-        return session::supervise(rustix::stdio::stdin()).map_or(FAILED.into(), |()| ExitCode::SUCCESS);
-    }
-    if std::env::args_os().nth(1).is_some_and(|first| first == session::ASKED) {
-        inside::answer(&std::env::args().nth(2).unwrap_or_default());
-        return ExitCode::SUCCESS;
+    if let Some(status) = roles::play() {
+        return status.into();
     }
     if let Some(level) = std::env::var("PINFOLD_LOG").ok().and_then(|level| level.parse::<tracing::Level>().ok()) {
         tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
@@ -195,7 +195,7 @@ fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
         Command::Read(args) => return files::read(&context, args),
         Command::Write(args) => return files::write(&context, args),
         Command::Edit(args) => return files::edit(&context, args),
-        Command::Doctor => return doctor::doctor(&context),
+        Command::Doctor(args) => return doctor::doctor(&context, &args),
         Command::Verify(args) => return task::task(&context, args, task::Verb::Verify),
         Command::Note(args) => return task::task(&context, args, task::Verb::Note),
         Command::Plan(args) => return task::task(&context, args, task::Verb::Plan),
@@ -208,6 +208,7 @@ fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
         Command::Report(args) => return report::report(&context, args),
         Command::Mcp(args) => mcp::mcp(&context, args),
         Command::Serve(args) => serve::serve(&context, args),
+        Command::Image(args) => image::image(&context, args),
         Command::Key => audit::key(&context),
         Command::Export(args) => export::export(&context, args),
         Command::Approvals(args) => approvals::approvals(&context, args),

@@ -8,7 +8,7 @@ use crate::error::Result;
 pub struct Args {
     session: String,
     #[command(flatten)]
-    place: start::PlaceArgs,
+    place: start::ContainerArgs,
 }
 
 pub fn resume(context: &Context, args: Args) -> Result<()> {

@@ -34,6 +34,8 @@ pub fn run(context: &Context, args: Args) -> Result<u8> {
         }
         let next = if delivery.changes.is_empty() {
             format!("pinfold show {name} {}", made.answer.step)
+        } else if header.foreign {
+            format!("pinfold diff {name}")
         } else if header.task.is_some() {
             format!("pinfold verify {name}, then pinfold apply {name}")
         } else {

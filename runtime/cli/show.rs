@@ -53,6 +53,7 @@ fn show_start(header: &Header) {
     out.field("commit", header.commit.as_deref().unwrap_or("none"));
     out.field("policy", &header.policy.name);
     out.field("image", &header.image.name);
+    header.image.digest.iter().for_each(|digest| out.field("digest", digest));
     header.image.read_only.iter().for_each(|path| out.field("read-only", path));
     header.image.caches.iter().for_each(|path| out.field("cache", path));
     header.left_out.credentials.iter().for_each(|path| out.field("hidden", path));

@@ -47,18 +47,27 @@ pub struct Args {
     /// A label for the trace and for `ls`
     #[arg(long, value_name = "KEY=VALUE", value_parser = super::pair)]
     label: Vec<(String, String)>,
-    /// The files that the session sees besides its workspace
-    #[arg(long, default_value = "host", value_parser = ["host"])]
-    image: String,
-    /// What makes the container
-    #[arg(long, default_value = "native", value_parser = ["native"])]
-    backend: String,
+    /// Take the source from this folder of the image, in place of --dir
+    #[arg(long, value_name = "PATH", requires = "image", conflicts_with_all = ["dir", "from"])]
+    image_dir: Option<PathBuf>,
     #[command(flatten)]
     place: PlaceArgs,
 }
 
 #[derive(clap::Args)]
 pub struct PlaceArgs {
+    /// The files that a session sees besides its workspace: the host's, or an OCI image [default: host]
+    #[arg(long, value_name = "host|REF")]
+    image: Option<String>,
+    #[command(flatten)]
+    container: ContainerArgs,
+}
+
+#[derive(clap::Args)]
+pub struct ContainerArgs {
+    /// What makes the container [default: native, or that of the session that it begins from]
+    #[arg(long, env = "PINFOLD_BACKEND")]
+    backend: Option<crate::trace::Backend>,
     /// How the workspace is mounted. `auto` is an overlay where the file system can hold one
     #[arg(long, env = "PINFOLD_VIEW", default_value = "auto", value_parser = ["auto", "overlay", "folder"])]
     view: String,
@@ -66,12 +75,18 @@ pub struct PlaceArgs {
 
 impl PlaceArgs {
     pub fn options(&self, options: StartOptions) -> StartOptions {
+        StartOptions { image: self.image.clone(), ..self.container.options(options) }
+    }
+}
+
+impl ContainerArgs {
+    pub fn options(&self, options: StartOptions) -> StartOptions {
         let view = match self.view.as_str() {
             "overlay" => Some(View::Overlay),
             "folder" => Some(View::Folder),
             _ => None,
         };
-        StartOptions { view, ..options }
+        StartOptions { view, backend: self.backend, ..options }
     }
 }
 
@@ -88,8 +103,11 @@ pub fn own_options() -> StartOptions {
 
 /// For a process that starts several sessions, or has threads.
 pub fn spawning_options() -> StartOptions {
-    let waiting = |pool: &str| note(format_args!("waiting for the pool {pool}"));
-    StartOptions { via: "cli".into(), waiting, ..StartOptions::new(std::env::current_exe().unwrap_or_default()) }
+    StartOptions {
+        via: "cli".into(),
+        telling: |line| note(line),
+        ..StartOptions::new(std::env::current_exe().unwrap_or_default())
+    }
 }
 
 pub fn start(context: &Context, args: Args) -> Result<()> {
@@ -134,6 +152,7 @@ impl Args {
             dir: self.dir.or(task.as_ref().map(|task| task.dir.clone().into())),
             policy: self.policy.or(task.as_ref().map(|task| task.policy.clone())).unwrap_or_else(|| "default".into()),
             task,
+            image_dir: self.image_dir,
             allow: self.allow,
             allow_hosts: self.allow_host,
             publish: self.publish,

@@ -35,7 +35,7 @@ impl Authority {
             .context("cannot make the session's certificate authority")?;
         let mut trusted = RootCertStore::empty();
         trusted.add_parsable_certificates(roots.iter().map(|root| CertificateDer::from(&root[..])));
-        let client = ClientConfig::builder_with_provider(provider())
+        let client = ClientConfig::builder_with_provider(crate::sys::net::tls_provider().into())
             .with_safe_default_protocol_versions()
             .context("cannot set up TLS")?;
         let connector = Arc::new(client.with_root_certificates(trusted).with_no_client_auth()).into();
@@ -57,7 +57,7 @@ impl Authority {
         (params.use_authority_key_identifier_extension, params.extended_key_usages) =
             (true, vec![ExtendedKeyUsagePurpose::ServerAuth]);
         let chain = vec![params.signed_by(&key, &self.issuer)?.der().clone()];
-        let config = ServerConfig::builder_with_provider(provider())
+        let config = ServerConfig::builder_with_provider(crate::sys::net::tls_provider().into())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
@@ -66,9 +66,4 @@ impl Authority {
         }
         Ok(acceptors.entry(host.into()).or_insert(Arc::new(config).into()).clone())
     }
-}
-
-#[expect(deprecated, reason = "it lacks post-quantum key exchange, but the other provider needs a large C build")]
-fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
 }

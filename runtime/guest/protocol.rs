@@ -18,7 +18,7 @@ pub const LONGEST_REPORT: usize = 64 << 20;
 pub const NOT_EXECUTABLE: &str = "is not an executable file";
 pub const A_FOLDER: &str = "it is a folder";
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Setup {
     pub session: String,
     pub workspace: Text,

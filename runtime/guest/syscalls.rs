@@ -78,7 +78,7 @@ pub fn is_fork(syscall: c_long) -> bool {
 }
 
 pub fn program(setup: &Setup) -> Program {
-    const GUEST: u32 = 1;
+    let guest = std::process::id();
     let mut rules = Vec::new();
     let mut rule =
         |syscall, tests: &[Test], action: Action| rules.push(Rule { syscall, tests: tests.to_vec(), action });
@@ -125,10 +125,18 @@ pub fn program(setup: &Setup) -> Program {
     for syscall in
         [libc::SYS_prlimit64, libc::SYS_sched_setaffinity, libc::SYS_sched_setscheduler, libc::SYS_sched_setattr]
     {
-        rule(syscall, &[Is(0, GUEST)], Fail(EPERM));
+        rule(syscall, &[Is(0, guest)], Fail(EPERM));
     }
-    rule(libc::SYS_setpriority, &[Is(1, GUEST)], Fail(EPERM));
+    rule(libc::SYS_setpriority, &[Is(1, guest)], Fail(EPERM));
     rule(libc::SYS_setpriority, &[Is(0, libc::PRIO_USER as _)], Fail(EPERM));
+    // The kernel does this for PID 1. A guest that is signalled some other way takes its session with it.
+    if guest != 1 {
+        let calls =
+            [libc::SYS_kill, libc::SYS_tkill, libc::SYS_tgkill, libc::SYS_rt_sigqueueinfo, libc::SYS_rt_tgsigqueueinfo];
+        calls.into_iter().for_each(|syscall| rule(syscall, &[Is(0, guest)], Pretend));
+        [-1, -(guest as i32)].into_iter().for_each(|all| rule(libc::SYS_kill, &[Is(0, all as u32)], Fail(EPERM)));
+        rule(libc::SYS_pidfd_open, &[Is(0, guest)], Fail(EPERM));
+    }
     if setup.pinned {
         rule(libc::SYS_sched_setaffinity, &[], Pretend);
     }

@@ -41,17 +41,17 @@ impl Task {
     /// Writes to the task's standard error, if that can be done without waiting.
     pub fn tell(&self, text: &str) -> Option<usize> {
         let process = pidfd_open(Pid::from_raw(self.tid)?, PidfdFlags::empty()).ok()?;
-        let stderr = pidfd_getfd(process, 2, PidfdGetfdFlags::empty()).ok()?;
+        // Under an engine's syscall filter it can only be opened anew, which a socket can't be.
+        let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let reopen = |_| rustix::fs::open(format!("/proc/{}/fd/2", self.tid), flags, Mode::empty());
+        let stderr = pidfd_getfd(process, 2, PidfdGetfdFlags::empty()).or_else(reopen).ok()?;
         match fs::file_type(&rustix::fs::fstat(&stderr).ok()?) {
             FileType::Socket => {
                 rustix::net::send(stderr, text.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL).ok()
             }
             FileType::RegularFile => rustix::io::write(stderr, text.as_bytes()).ok(),
-            _ => {
-                let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-                rustix::io::write(rustix::fs::open(fs::fd_path(&stderr), flags, Mode::empty()).ok()?, text.as_bytes())
-                    .ok()
-            }
+            _ => rustix::io::write(rustix::fs::open(fs::fd_path(&stderr), flags, Mode::empty()).ok()?, text.as_bytes())
+                .ok(),
         }
     }
 

@@ -2,7 +2,9 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -10,10 +12,13 @@ use cgroups_rs::fs::MaxValue;
 use cgroups_rs::fs::cpu::CpuController;
 use cgroups_rs::fs::memory::MemController;
 use cgroups_rs::fs::pid::PidController;
+use serde::{Deserialize, Serialize};
 
 use super::hierarchy::Hierarchy;
+use crate::error::{Context, Error};
 use crate::policy::Limits;
 use crate::trace::Enforcer;
+use crate::wire::{self, Inbox};
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
 /// How long the kernel may take to finish killing a container's processes.
@@ -26,6 +31,8 @@ pub struct Cgroups {
     is_v2: bool,
     /// Each controller that is wanted and available, with its folder. On v2 they share one.
     folders: Vec<(&'static str, PathBuf)>,
+    /// The controllers whose limits another program has set, in cgroups of its own.
+    given: Vec<&'static str>,
     memory_events: Option<File>,
     pids_events: Option<File>,
     cpu_use: Option<File>,
@@ -69,7 +76,8 @@ impl Cgroups {
 
     pub(super) fn enforcer(&self, controller: &str) -> Option<Enforcer> {
         let version = if self.is_v2 { Enforcer::CgroupV2 } else { Enforcer::CgroupV1 };
-        self.folders.iter().any(|(name, _)| *name == controller).then_some(version)
+        (self.given.contains(&controller) || self.folders.iter().any(|(name, _)| *name == controller))
+            .then_some(version)
     }
 
     /// Changes one controller's limit. Returns whether that worked.
@@ -77,7 +85,7 @@ impl Cgroups {
         let mut scratch = Self::default();
         scratch.is_v2 = self.is_v2;
         let mut folders = self.folders.iter().filter(|(name, _)| *name == controller);
-        folders.all(|(_, folder)| scratch.set_up(controller, folder, limits).is_ok())
+        folders.any(|(_, folder)| scratch.set_up(controller, folder, limits).is_ok())
     }
 
     /// How many processes the kernel has killed for memory.
@@ -133,6 +141,67 @@ impl Cgroups {
             _ => self.cpu_use = Some(open("cpuacct.usage", "cpu.stat")?),
         }
         Ok(())
+    }
+}
+
+/// The limits of a container that an engine or a kubelet made, as its first process reads them.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Given {
+    is_v2: bool,
+    memory: Option<u64>,
+    processes: Option<u64>,
+    cpus: Option<f64>,
+    /// Which of the three counters come with it, as descriptors.
+    counters: [bool; 3],
+}
+
+impl Cgroups {
+    /// Tells a supervisor of the cgroups that this process's container has.
+    pub(super) fn report(socket: &UnixStream) -> io::Result<()> {
+        let is_v2 = Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
+        let open = |v1: &str, v2: &str| File::open(Path::new("/sys/fs/cgroup").join(if is_v2 { v2 } else { v1 })).ok();
+        let number =
+            |v1, v2, word| io::read_to_string(open(v1, v2)?).ok()?.split_whitespace().nth(word)?.parse::<u64>().ok();
+        let cpus = number("cpu/cpu.cfs_quota_us", "cpu.max", 0).zip(number(
+            "cpu/cpu.cfs_period_us",
+            "cpu.max",
+            usize::from(is_v2),
+        ));
+        let counters = [
+            open("memory/memory.oom_control", "memory.events"),
+            open("pids/pids.events", "pids.events"),
+            open("cpuacct/cpuacct.usage", "cpu.stat"),
+        ];
+        let given = Given {
+            is_v2,
+            memory: number("memory/memory.limit_in_bytes", "memory.max", 0),
+            processes: number("pids/pids.max", "pids.max", 0),
+            cpus: cpus.map(|(quota, period)| quota as f64 / period as f64),
+            counters: counters.each_ref().map(Option::is_some),
+        };
+        wire::send(socket, &Ok::<_, Error>(given), &[], &counters.iter().flatten().map(AsFd::as_fd).collect::<Vec<_>>())
+    }
+
+    /// Only a limit that was read back counts as held.
+    pub(super) fn reported(given: Given, inbox: &mut Inbox, limits: &Limits) -> crate::error::Result<Self> {
+        let mut cgroups = Self::default();
+        for (counter, is_sent) in
+            [&mut cgroups.memory_events, &mut cgroups.pids_events, &mut cgroups.cpu_use].into_iter().zip(given.counters)
+        {
+            *counter = is_sent
+                .then(|| inbox.take_fd())
+                .transpose()
+                .context("cannot read the container's cgroups")?
+                .map(File::from);
+        }
+        let held = [
+            ("memory", given.memory.is_some_and(|most| most <= limits.memory.0)),
+            ("pids", given.processes.is_some_and(|most| most <= limits.processes + 1)),
+            ("cpu", given.cpus.is_some_and(|most| most <= limits.cpus + 0.001)),
+        ];
+        (cgroups.is_v2, cgroups.given) =
+            (given.is_v2, held.into_iter().filter(|(_, is_held)| *is_held).map(|(name, _)| name).collect());
+        Ok(cgroups)
     }
 }
 

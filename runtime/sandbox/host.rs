@@ -42,7 +42,10 @@ pub fn landlock() -> Result<i64> {
 /// Adds the likely cause and its fix to a failure to make or use namespaces.
 pub fn explain_namespaces(error: Error) -> Error {
     let program = std::env::current_exe().unwrap_or_else(|_| "/usr/local/bin/pinfold".into());
-    error.hint(namespace_fix(setting, &program.to_string_lossy()))
+    let fix = namespace_fix(setting, &program.to_string_lossy());
+    error.hint(format!(
+        "{fix}\n  or, where there is a Docker engine, use `--backend docker`, which needs no user namespace"
+    ))
 }
 
 fn namespace_fix(setting: impl Fn(&str) -> Option<i64>, program: &str) -> String {

@@ -1,18 +1,24 @@
 //! Makes a session's container: its namespaces, files, user and resource limits.
 
 mod cgroup;
+mod container;
+mod docker;
+mod folders;
 mod hierarchy;
 pub mod host;
-mod image;
-mod mounts;
+mod host_image;
+mod kit;
 mod native;
+mod plan;
 mod private_home;
-mod protect;
-mod rootfs;
 mod user;
 
-pub use cgroup::remove_cgroups;
-pub use image::host_image;
-pub use native::{Container, Folders, Groundwork, Mounted, Plan};
+pub use container::{Container, Groundwork, Ready, Remains};
+pub use docker::{GUEST, become_guest};
+pub use folders::Folders;
+pub use host_image::{host_image, stored_image};
+pub use kit::own_program;
+pub use native::slot;
+pub use plan::Plan;
 pub use private_home::{HomeSeed, plant_home, remove_copied};
 pub use user::User;

@@ -23,7 +23,7 @@ impl HomeSeed {
             std::fs::read_to_string(home.join(".config/git/ignore")).map(|text| (".config/git/ignore".into(), text)),
         );
         // Cargo finds its cache by the name of the registry, which this file may replace.
-        let cargo_config = super::image::cargo_home(home).join("config.toml");
+        let cargo_config = super::host_image::cargo_home(home).join("config.toml");
         if let (Ok(path), Ok(text)) = (cargo_config.strip_prefix(home), std::fs::read_to_string(&cargo_config)) {
             files.extend(without_secrets(&text).map(|text| (path.into(), text)));
         }

@@ -42,6 +42,13 @@ impl User {
         Ok(Self { login, is_root: uid == 0, uid: inner(uid), gid: inner(gid) })
     }
 
+    /// For a container with no user namespace, where the ids inside are the host's.
+    pub fn unmapped(self) -> Self {
+        let (uid, gid) =
+            if self.is_root { (SESSION_ID, SESSION_ID) } else { (self.uid, rustix::process::getegid().as_raw()) };
+        Self { uid, gid, ..self }
+    }
+
     /// The name inside.
     pub fn name(&self) -> &str {
         if self.is_root { "agent" } else { &self.login }

@@ -6,7 +6,7 @@ use super::launch::{Started, Supervisor, caller};
 use super::{Session, StartOptions, bounds};
 use crate::error::{Context, Error, Result};
 use crate::policy::{Policy, Size, WorkspaceRules};
-use crate::sandbox::{self, User};
+use crate::sandbox::User;
 use crate::store::TreeId;
 use crate::trace::{CallId, Fork, Header, Origin, Record, Writer, now};
 use crate::trace::{Chain, Head};
@@ -17,7 +17,7 @@ pub(super) const SCRATCH: &str = "pinfold.scratch";
 impl Session {
     /// Starts a session with this one's history up to `step`, its policy, and all that it has spent.
     pub fn fork(&self, step: Option<u64>, options: &StartOptions) -> Result<Started> {
-        let supervisor = Supervisor::spawn(options.program.as_deref())?;
+        let supervisor = Supervisor::spawn(options, self.header()?.backend)?;
         self.save(options)?;
         let _pin = self.home.store().pin().context("cannot lock the store")?;
         let (mut header, standing) = (self.header()?, self.standing()?);
@@ -39,6 +39,7 @@ impl Session {
         header.publish.iter_mut().for_each(|published| published.host_port = 0);
         let claim = self.home.claim(options.name.clone(), self.name.as_str())?;
         (header.session, header.created) = (claim.name().to_string(), now());
+        header.backend = options.backend.unwrap_or(header.backend);
         header.labels.remove(SCRATCH);
         header.labels.extend(options.labels.clone());
 
@@ -89,7 +90,7 @@ impl Session {
 
     /// Starts a session whose step 0 is this one's workspace, with a policy, budget and history of its own.
     pub fn start_from(&self, options: &StartOptions) -> Result<Started> {
-        let supervisor = Supervisor::spawn(options.program.as_deref())?;
+        let supervisor = Supervisor::spawn(options, self.header()?.backend)?;
         self.save(options)?;
         let _pin = self.home.store().pin().context("cannot lock the store")?;
         let (parent, standing) = (self.header()?, self.standing()?);
@@ -119,10 +120,9 @@ impl Session {
             session: claim.name().to_string(),
             created: now(),
             labels: options.labels.clone(),
-            image: sandbox::host_image(
-                parent.image.home.as_path(),
+            image: self.home.describe_image(
+                self.home.choose_image(options, Some(&parent.image))?.as_ref(),
                 parent.source.as_path(),
-                self.home.root(),
                 &policy,
             )?,
             from: Some(Origin { session: self.name.to_string(), step: standing.step }),
@@ -138,7 +138,7 @@ impl Session {
 
     /// A session on `tree` in which any program may run that the ceilings allow.
     pub(super) fn scratch(&self, header: &Header, tree: TreeId, options: &StartOptions) -> Result<Started> {
-        let supervisor = Supervisor::spawn(options.program.as_deref())?;
+        let supervisor = Supervisor::spawn(options, self.header()?.backend)?;
         let mut policy = Policy { filesystem: Default::default(), ..Policy::load("minimal")? };
         policy.allow("*", "pinfold")?;
         policy.limits.output = Size(0);

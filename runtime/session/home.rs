@@ -168,7 +168,7 @@ impl Session {
         self.home.root.join("sessions").join(self.name.as_str())
     }
 
-    /// There from before a start until a stop is complete. It holds the boot, and the cgroups to reclaim after a crash.
+    /// There from before a start until a stop is complete. It holds the boot, and what to remove after a crash.
     pub(super) fn marker(&self) -> PathBuf {
         self.home.root.join("running").join(self.name.as_str())
     }

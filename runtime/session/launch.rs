@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
 
@@ -19,6 +19,7 @@ use crate::sys::fs;
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, CloneFlags};
 use crate::text::Text;
+use crate::trace::Backend;
 use crate::trace::{self, Caller, Header, LeftOut, Standing, Writer};
 use crate::wire;
 pub(super) use crate::workspace::users_home;
@@ -47,16 +48,36 @@ impl Started {
 impl Home {
     pub fn start(&self, options: &StartOptions) -> Result<Started> {
         // First, while this process has no threads.
-        let supervisor = Supervisor::spawn(options.program.as_deref())?;
-        let mut policy = options.load_policy(None)?;
-        let (user, home) = (User::current()?, users_home()?);
-        let source = Source::around(options.dir.as_deref().unwrap_or(".".as_ref()), &home)?;
+        let supervisor = Supervisor::spawn(options, Backend::Native)?;
+        let (mut policy, user) = (options.load_policy(None)?, User::current()?);
+        let stored = self.choose_image(options, None)?;
+        let (source, files) = match (&options.image_dir, &stored) {
+            (None, _) => Source::of(options.dir.as_deref().unwrap_or(".".as_ref()))
+                .map(|source| (source.clone(), source.root))?,
+            (Some(path), Some(stored)) => {
+                stored.folder_at(path).map(|(root, files)| (Source { cwd: root.clone(), root }, files))?
+            }
+            (Some(_), None) => return Err(Error::new("--image-dir needs an --image other than the host's")),
+        };
         bounds::hide_secret_files(&mut policy, &source.root);
         let claim = self.claim(options.name.clone(), &source.root.file_name().unwrap_or_default().to_string_lossy())?;
+        let _pin = self.store().pin().context("cannot lock the store")?;
+        let header = self.first_header(claim.name(), (source, files), policy, stored.as_ref(), options)?;
+        let ceilings = header.policy.ceilings.clone();
+        claim.launch(supervisor, header, ceilings, user, options)?.made_last()
+    }
 
-        let store = self.store();
-        let _pin = store.pin().context("cannot lock the store")?;
-        let (base, left_out) = self.import(&source.root, &policy, &user, options)?;
+    /// Imports the source, which is in `files` on this machine. The store must be pinned.
+    pub(super) fn first_header(
+        &self,
+        name: &SessionName,
+        (source, files): (Source, PathBuf),
+        policy: Policy,
+        stored: Option<&crate::image::Stored>,
+        options: &StartOptions,
+    ) -> Result<Header> {
+        let (store, user) = (self.store(), User::current()?);
+        let (base, left_out) = self.import(&files, &policy, &user, options)?;
         let cwd = Text::from(source.cwd.strip_prefix(&source.root).unwrap_or(&source.cwd));
         if store
             .root_of(base.tree)
@@ -66,16 +87,17 @@ impl Home {
         {
             return Err(Error::new(format!("the policy hides or excludes {cwd}, where commands would start")));
         }
-        let header = Header {
+        Ok(Header {
             version: trace::VERSION,
             pinfold: env!("CARGO_PKG_VERSION").into(),
-            session: claim.session.name.to_string(),
+            session: name.to_string(),
             created: trace::now(),
             user: user.login.clone(),
             host: sandbox::host::name(),
-            commit: git::Repository::at(&source.root).and_then(|repository| repository.commit()),
+            commit: git::Repository::at(&files).and_then(|repository| repository.commit()),
             labels: options.labels.clone(),
-            image: sandbox::host_image(&home, &source.root, self.root(), &policy)?,
+            image: self.describe_image(stored, &source.root, &policy)?,
+            backend: Backend::Native,
             tree: self.combined(&base, &source.root, &options.after, true)?,
             after: options.after.iter().map(|need| need.name.to_string()).collect(),
             task: options.task.clone(),
@@ -86,10 +108,8 @@ impl Home {
             left_out,
             publish: options.publish.clone(),
             from: None,
-            foreign: false,
-        };
-        let ceilings = header.policy.ceilings.clone();
-        claim.launch(supervisor, header, ceilings, user, options)?.made_last()
+            foreign: options.image_dir.is_some(),
+        })
     }
 
     pub(super) fn import(
@@ -146,7 +166,7 @@ impl Session {
     /// [`Self::resume`], which also says whether it was running already.
     pub fn resume_once(&self, options: &StartOptions) -> Result<(bool, Client)> {
         // First, before anything of the caller's environment is read into memory that the guest will inherit.
-        let supervisor = Supervisor::spawn(options.program.as_deref())?;
+        let supervisor = Supervisor::spawn_on(options.program.as_deref(), self.header()?.backend)?;
         let lock = match self.access()? {
             Access::Running(client) => return Ok((true, client)),
             Access::Stopped(lock) => lock,
@@ -191,27 +211,40 @@ impl Session {
                 "no port may be published: the policy or a ceiling has `publish = false` under [network]",
             ));
         }
-        let variables = std::env::vars_os().filter_map(|(name, value)| {
-            Some((name.into_string().ok().filter(|name| policy.passes(name))?, value.into()))
-        });
+        let is_docker = header.backend == Backend::Docker;
+        if is_docker && !user.is_root && header.is_planning(&Default::default()) {
+            return Err(Error::new(
+                "only root can hold a Docker container's workspace read-only until a plan is approved",
+            )
+            .hint("use the native backend, or plan = \"optional\""));
+        }
+        let (user, image) = (
+            if is_docker { user.unmapped() } else { user },
+            self.home.image_of(&header.image, false, options.telling)?,
+        );
         self.features(&header)?;
         let egress = if options.only_saves { Default::default() } else { egress::Settings::gather(&policy)? };
         let wanted = header.task.as_ref().filter(|_| options.borrowed.is_none()).map_or(&[][..], |task| &task.leases);
-        let (leases, mut locks): (Vec<_>, Vec<_>) =
-            self.home.lease(&policy, wanted, &options.waiting)?.into_iter().unzip();
+        let (leases, mut locks): (Vec<_>, Vec<_>) = self
+            .home
+            .lease(&policy, wanted, &|pool| (options.telling)(&format!("waiting for the pool {pool}")))?
+            .into_iter()
+            .unzip();
         options.borrowed.iter().flatten().try_for_each(|lease| self.home.borrow(lease).map(|lock| locks.push(lock)))?;
         // A hook can come with a later ceiling.
         let may_notify = header.task.is_some() || policy.notify.is_some() || !policy.ceilings.is_empty();
         let environment =
             std::env::vars_os().filter(|_| may_notify).map(|(name, value)| (name.into(), value.into())).collect();
-        let home = header.image.home.as_path();
+        let home = &*users_home()?;
         let own_identity = || git::config::identity(home, header.source.as_path());
         let git_identity = options.git_identity.clone().unwrap_or_else(own_identity);
         let launch = Launch {
             state: self.home.root().into(),
             user,
             caller: caller(&options.via),
-            passed: variables.collect(),
+            passed: passed_variables(&policy, image.is_none()),
+            image_root: image.map(|image| image.files()),
+            real_home: home.into(),
             seed: HomeSeed::gather(home, git_identity.clone()),
             git_identity,
             view: options.view,
@@ -226,6 +259,16 @@ impl Session {
         };
         Ok((launch, Private { egress, environment }, locks))
     }
+}
+
+/// What chooses among the host's toolchains means nothing in another image.
+pub(super) fn passed_variables(policy: &Policy, is_host_image: bool) -> Vec<(String, Text)> {
+    const TOOLCHAINS: [&str; 9] =
+        ["_HOME", "_ROOT", "_DIR", "_PREFIX", "_TOOLCHAIN", "PYENV_VERSION", "VIRTUAL_ENV", "GOROOT", "GOPATH"];
+    let built_in = std::cell::LazyCell::new(|| Policy::load("minimal").unwrap_or_default());
+    let is_of_host = |name: &str| TOOLCHAINS.iter().any(|end| name.ends_with(end)) && built_in.passes(name);
+    let named = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, Text::from(value))));
+    named.filter(|(name, _)| policy.passes(name) && (is_host_image || !is_of_host(name))).collect()
 }
 
 /// This process, as a trace names it.
@@ -257,6 +300,7 @@ impl Claim {
         user: User,
         options: &StartOptions,
     ) -> Result<Started> {
+        let header = Header { backend: supervisor.1, ..header };
         let (launch, private, leases) = self.session.launch(header, ceilings, user, options)?;
         let client = supervisor.launch(&self.session, &launch, &private, self.lock(), &leases)?;
         self.lock = None;
@@ -277,24 +321,29 @@ impl Drop for Claim {
 }
 
 /// A supervisor that is waiting to be told what to run. It ends if it never is.
-pub(super) struct Supervisor(UnixStream);
+pub(super) struct Supervisor(UnixStream, Backend);
 
 impl Supervisor {
-    pub(super) fn spawn(program: Option<&Path>) -> Result<Self> {
+    pub(super) fn spawn(options: &StartOptions, usual: Backend) -> Result<Self> {
+        Self::spawn_on(options.program.as_deref(), options.backend.unwrap_or(usual))
+    }
+
+    fn spawn_on(program: Option<&Path>, backend: Backend) -> Result<Self> {
         let (socket, far) = UnixStream::pair().context("cannot make a socket for the supervisor")?;
         // The guest is a copy of the supervisor, and must not have the signing key in its memory.
-        let own = (program.is_none() && trace::Key::was_loaded()).then(std::env::current_exe);
+        let own = (program.is_none() && (trace::Key::was_loaded() || !process::has_one_thread().unwrap_or(false)))
+            .then(std::env::current_exe);
         let own = own.transpose().context("cannot find the pinfold binary")?;
         let pid = match program.or(own.as_deref()) {
-            None => {
-                process::fork(CloneFlags::empty(), &[far.as_fd()], || i32::from(super::supervise(far.as_fd()).is_err()))
-                    .inspect(|&pid| process::spread(pid))
-                    .context("cannot start the supervisor")?
-                    .as_raw_pid()
-            }
+            None => process::fork(CloneFlags::empty(), &[far.as_fd()], || {
+                i32::from(super::supervise(far.as_fd(), backend).is_err())
+            })
+            .inspect(|&pid| process::spread(pid))
+            .context("cannot start the supervisor")?
+            .as_raw_pid(),
             Some(program) => {
                 let mut command = Command::new(program);
-                command.arg(SUPERVISE).stdin(OwnedFd::from(far));
+                command.args([SUPERVISE, &crate::text::name_of(backend)]).stdin(OwnedFd::from(far));
                 command.spawn().with_context(|| format!("cannot start {}", Text::from(program)))?.id() as i32
             }
         };
@@ -304,7 +353,7 @@ impl Supervisor {
         spawned
             .retain(|&earlier| process::wait(earlier, libc::WNOHANG).is_none() && process::signal(earlier, 0).is_ok());
         spawned.push(pid);
-        Ok(Self(socket))
+        Ok(Self(socket, backend))
     }
 
     fn launch(

@@ -14,6 +14,7 @@ mod explain;
 mod flight;
 mod fork;
 mod home;
+mod images;
 mod launch;
 mod learn;
 mod leases;

@@ -9,6 +9,7 @@ use crate::contract::Contract;
 use crate::error::Result;
 use crate::policy::Policy;
 use crate::store::{Base, Id};
+use crate::trace::Backend;
 use crate::trace::{Lease, LeftOut, Published, Standing, View};
 
 /// Bases that several starts share, so that each source is scanned once.
@@ -29,6 +30,12 @@ pub struct StartOptions {
     pub allow_hosts: Vec<String>,
     pub publish: Vec<Published>,
     pub labels: BTreeMap<String, String>,
+    /// `host`, or an image's name. `None` is the host's, or for a session begun from another, that one's.
+    pub image: Option<String>,
+    /// A folder of the image to take as the source, in place of `dir`.
+    pub image_dir: Option<PathBuf>,
+    /// `None` is the native one, or for a session begun from another, that one's.
+    pub backend: Option<Backend>,
     /// `None` is an overlay where the file system can hold one.
     pub view: Option<View>,
     /// Whether the session stops when the client that started it goes away.
@@ -37,8 +44,8 @@ pub struct StartOptions {
     pub via: String,
     /// Hears how many of how many files have been imported.
     pub progress: Box<dyn Fn(u64, u64) + Sync>,
-    /// Hears the name of a pool that keeps the start waiting.
-    pub waiting: fn(&str),
+    /// Hears what keeps the start waiting, such as a pool or a download.
+    pub telling: fn(&str),
     /// Set it with [`Self::for_task`], and then call [`crate::task::prepare`] on the session.
     pub task: Option<Contract>,
     /// Sessions whose work is merged into step 0.
@@ -67,7 +74,10 @@ impl StartOptions {
             tied: false,
             via: "library".into(),
             progress: Box::new(|_, _| {}),
-            waiting: |_| {},
+            telling: |_| {},
+            image: None,
+            image_dir: None,
+            backend: None,
             task: None,
             after: Vec::new(),
             imports: None,

@@ -22,6 +22,8 @@ pub struct Launch {
     /// The variables that `[env] pass` lets in.
     pub passed: Vec<(String, Text)>,
     pub seed: HomeSeed,
+    pub real_home: Text,
+    pub image_root: Option<std::path::PathBuf>,
     pub git_identity: String,
     pub view: Option<View>,
     /// Whether the session stops when this connection ends.

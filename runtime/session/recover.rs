@@ -2,16 +2,15 @@
 //! processes and mounts died with it.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 
 use super::{Home, Session};
 use crate::error::{Context, Result};
 use crate::policy::Tool;
 use crate::sandbox;
+use crate::sandbox::Remains;
 use crate::store::{Store, TreeId};
 use crate::sys::lock::Lock;
 use crate::sys::{self, fs};
-use crate::text::Text;
 use crate::trace::{self, Ending, FileChange, Header, Outcome, Reader, Record, Standing, Step, Stop, Writer};
 use crate::workspace::apply::Journal;
 
@@ -23,10 +22,9 @@ impl Home {
             let recovered = match Lock::try_take(&session.trace_path()) {
                 Ok(lock) => lock.map_or(Ok(()), |lock| session.recover(&lock)),
                 // Its folder was deleted by hand.
-                Err(_) => session
-                    .reclaim_cgroups()
-                    .and_then(|()| fs::remove_path(&session.marker()))
-                    .context("cannot tidy up"),
+                Err(_) => {
+                    session.remove_remains().and_then(|()| fs::remove_path(&session.marker())).context("cannot tidy up")
+                }
             };
             failures.extend(recovered.with_context(|| format!("cannot recover {}", session.name)).err());
         }
@@ -41,16 +39,17 @@ impl Session {
         std::fs::write(self.marker(), format!("{}\n", sys::boot_id()?))
     }
 
-    pub(super) fn note_cgroups(&self, cgroups: &[PathBuf]) -> io::Result<()> {
-        let paths: Vec<Text> = cgroups.iter().map(|path| path.as_path().into()).collect();
-        std::fs::File::options().append(true).open(self.marker())?.write_all(&serde_json::to_vec(&paths)?)
+    pub(super) fn note_remains(&self, remains: &Remains) -> io::Result<()> {
+        std::fs::File::options().append(true).open(self.marker())?.write_all(&serde_json::to_vec(remains)?)
     }
 
-    pub(super) fn reclaim_cgroups(&self) -> io::Result<()> {
+    pub(super) fn remove_remains(&self) -> io::Result<()> {
         let marker = std::fs::read_to_string(self.marker()).unwrap_or_default();
-        let paths: Vec<Text> =
-            marker.lines().nth(1).and_then(|line| serde_json::from_str(line).ok()).unwrap_or_default();
-        sandbox::remove_cgroups(&paths.iter().map(|path| path.as_path().to_owned()).collect::<Vec<_>>())
+        marker
+            .lines()
+            .nth(1)
+            .and_then(|line| serde_json::from_str::<Remains>(line).ok())
+            .map_or(Ok(()), |remains| remains.remove())
     }
 
     /// Does what a stop would have done, if the last one never finished.
@@ -60,7 +59,7 @@ impl Session {
         if marker.is_none() && Standing::at_stop(&self.trace_path()).is_some() {
             return Ok(());
         }
-        self.reclaim_cgroups().context("cannot remove the session's cgroups")?;
+        self.remove_remains().context("cannot remove the session's cgroups")?;
         let is_same_boot = marker.is_some_and(|marker| sys::boot_id().is_ok_and(|boot| marker.starts_with(&boot)));
         if !is_same_boot {
             trace::set_aside_damage(&self.trace_path(), lock)?;

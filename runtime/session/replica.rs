@@ -3,7 +3,7 @@
 use std::path::Component;
 
 use super::fork::SCRATCH;
-use super::launch::{Supervisor, users_home};
+use super::launch::Supervisor;
 use super::rewind::Rewind;
 use super::{Client, Home, Session, StartOptions, Started, bounds};
 use crate::error::{Context, Error, Result};
@@ -22,7 +22,10 @@ impl Home {
         policy: Policy,
         options: &StartOptions,
     ) -> Result<(Started, Pin)> {
-        let supervisor = Supervisor::spawn(options.program.as_deref())?;
+        let supervisor = Supervisor::spawn(
+            options,
+            if recorded.home.is_unpacked { trace::Backend::Native } else { recorded.header()?.backend },
+        )?;
         let (old, user, store) = (recorded.header()?, User::current()?, self.store());
         let source = old.source.as_path();
         let is_plain = source.components().skip(1).all(|part| matches!(part, Component::Normal(_)));
@@ -49,7 +52,7 @@ impl Home {
             user: user.login.clone(),
             host: sandbox::host::name(),
             labels,
-            image: sandbox::host_image(&users_home()?, source, self.root(), &policy)?,
+            image: self.describe_image(self.choose_image(options, Some(&old.image))?.as_ref(), source, &policy)?,
             policy,
             base,
             publish: Vec::new(),

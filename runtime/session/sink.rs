@@ -96,7 +96,7 @@ impl Session {
                 command.envs([("PINFOLD_EVENT", event), ("PINFOLD_SESSION", self.name.as_str())]);
                 let mut child =
                     command.stdin(input.try_clone()?).stdout(Stdio::null()).stderr(errors.try_clone()?).spawn()?;
-                if !process::ends_within(process::handle(child.id() as i32)?, patience) {
+                if !crate::sys::is_ready_within(process::handle(child.id() as i32)?, patience) {
                     process::signal(-(child.id() as i32), libc::SIGKILL)?;
                 }
                 let (status, mut said) = (child.wait()?, Vec::new());

@@ -29,6 +29,7 @@ pub struct Status {
     pub ceilings: Vec<Text>,
     pub published: Vec<Published>,
     pub image: String,
+    pub image_digest: Option<String>,
     pub backend: Option<String>,
     pub view: Option<View>,
     /// The last step.
@@ -76,6 +77,7 @@ impl Session {
             labels,
             policy: policy.name,
             image: image.name,
+            image_digest: image.digest,
             backend: start.map(|start| start.backend.clone()),
             view: start.map(|start| start.view),
             step: standing.step,

@@ -254,7 +254,7 @@ impl Session {
 
     /// Deletes the session's folder. The trace goes last, since it holds the lock.
     pub(super) fn erase(&self) -> std::io::Result<()> {
-        self.reclaim_cgroups()?;
+        self.remove_remains()?;
         let folder = fs::open_trusted_folder(&self.folder())?;
         fs::list(&folder)?
             .iter()

@@ -47,7 +47,7 @@ impl Session {
     /// A new session under this one's policy and task, with a new `$HOME`. Its workspace is the base with
     /// the delivery up to `tree`, or else the source as it is now with the work of `options.after`.
     pub fn trial(&self, header: &Header, tree: Option<TreeId>, options: &StartOptions) -> Result<Started> {
-        let supervisor = Supervisor::spawn(options.program.as_deref())?;
+        let supervisor = Supervisor::spawn(options, self.header()?.backend)?;
         let _pin = self.home.store().pin().context("cannot lock the store")?;
         let (mut header, (standing, live)) = (header.clone(), self.look(false)?);
         match tree {

@@ -90,7 +90,7 @@ pub type Difference = (Text, Option<Entry>, Option<Entry>);
 
 impl Entry {
     pub fn new(stat: &Stat, kind: Kind) -> Self {
-        Self { mode: stat.st_mode & 0o7777, modified: Time::modified(stat), kind }
+        Self { mode: crate::sys::rights::own_mode(stat), modified: Time::modified(stat), kind }
     }
 
     pub fn folder(&self) -> Option<&Tree> {

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, RawDir, ResolveFlags, Stat, Uid};
 use rustix::io::Errno;
 
+use super::rights;
 use crate::text::Text;
 
 /// How deep the walks here go, which bounds their stack and their descriptors.
@@ -22,12 +23,16 @@ pub fn fd_path(fd: impl AsFd) -> PathBuf {
 
 /// Where an open file is now.
 pub fn path_of(fd: impl AsFd) -> io::Result<PathBuf> {
-    std::fs::read_link(fd_path(fd))
+    std::fs::read_link(fd_path(&fd))
 }
 
 /// Opens a folder by a path that is ours, so links in it are followed.
 pub fn open_trusted_folder(path: &Path) -> io::Result<OwnedFd> {
-    Ok(rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+    let open = |flags| rustix::fs::open(path, flags | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+    match open(OFlags::empty()) {
+        Err(Errno::ACCESS) if open(OFlags::PATH).is_ok_and(rights::lend) => Ok(open(OFlags::empty())?),
+        opened => Ok(opened?),
+    }
 }
 
 /// Opens `path` beneath `root`. The empty path is `root` itself.
@@ -35,7 +40,15 @@ pub fn open_beneath(root: impl AsFd, path: &[u8], flags: OFlags) -> io::Result<O
     let path = if path.is_empty() { b"." } else { path };
     let mode = if flags.contains(OFlags::CREATE) { Mode::from(0o600) } else { Mode::empty() };
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    Ok(rustix::fs::openat2(root, path, flags | OFlags::CLOEXEC, mode, resolve)?)
+    let open = |path: &[u8], flags, mode| rustix::fs::openat2(&root, path, flags | OFlags::CLOEXEC, mode, resolve);
+    match open(path, flags, mode) {
+        Err(Errno::ACCESS) if rights::lend(&root) => {
+            let ends = memchr::memchr_iter(b'/', path).chain([path.len()]);
+            ends.for_each(|end| _ = open(&path[..end], OFlags::PATH, Mode::empty()).map(rights::lend));
+            Ok(open(path, flags, mode)?)
+        }
+        opened => Ok(opened?),
+    }
 }
 
 pub fn open_folder(root: impl AsFd, path: &[u8]) -> io::Result<OwnedFd> {
@@ -62,7 +75,8 @@ pub fn is_gone(error: &io::Error) -> bool {
 }
 
 pub fn stat(folder: impl AsFd, name: &[u8]) -> io::Result<Option<Stat>> {
-    match rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+    let look = || rustix::fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW);
+    match look().or_else(|errno| if errno == Errno::ACCESS && rights::lend(&folder) { look() } else { Err(errno) }) {
         Err(Errno::NOENT) => Ok(None),
         result => Ok(Some(result?)),
     }

@@ -7,9 +7,11 @@ pub mod fs;
 pub mod lock;
 pub mod mount;
 pub mod net;
+pub mod pod;
 pub mod process;
 pub mod ptrace;
 pub mod reactor;
+pub mod rights;
 pub mod seccomp;
 
 use std::io;
@@ -36,4 +38,10 @@ pub fn landlock_abi() -> Option<i64> {
     const VERSION: u32 = 1;
     // SAFETY: with this flag, the call reads no memory and makes nothing.
     check(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, VERSION) }).ok()
+}
+
+/// Waits for a descriptor to be readable. A process's handle is, once it has ended.
+pub fn is_ready_within(handle: impl std::os::fd::AsFd, patience: std::time::Duration) -> bool {
+    let mut polled = [rustix::event::PollFd::new(&handle, rustix::event::PollFlags::IN)];
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, patience.try_into().ok().as_ref())) == Ok(1)
 }

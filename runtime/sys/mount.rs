@@ -24,6 +24,7 @@ pub fn set_attributes(mount: BorrowedFd, flags: MountAttrFlags, id_map: Option<B
 }
 
 pub struct Mounted {
+    pub id: u64,
     /// The folder of the file system that appears at `point`.
     pub root: PathBuf,
     pub point: PathBuf,
@@ -38,6 +39,7 @@ pub fn table() -> io::Result<Vec<Mounted>> {
         let separator = fields.iter().position(|field| field == b"-")?;
         let word = |index: usize| Some(String::from_utf8_lossy(fields.get(index)?).into_owned());
         Some(Mounted {
+            id: word(0)?.parse().ok()?,
             root: unescape(fields.get(3)?),
             point: unescape(fields.get(4)?),
             file_system: word(separator + 1)?,

@@ -16,3 +16,8 @@ pub fn bring_up_loopback() -> io::Result<()> {
     // SAFETY: `request` is the structure that this request reads.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }).map(drop)
 }
+
+#[expect(deprecated, reason = "it lacks post-quantum key exchange, but the other provider needs a large C build")]
+pub fn tls_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}

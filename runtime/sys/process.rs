@@ -122,12 +122,6 @@ pub fn handle(pid: i32) -> io::Result<std::os::fd::OwnedFd> {
     Ok(rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?)
 }
 
-/// Waits for the end of the process that `handle` is for.
-pub fn ends_within(handle: impl std::os::fd::AsFd, patience: Duration) -> bool {
-    let mut polled = [rustix::event::PollFd::new(&handle, rustix::event::PollFlags::IN)];
-    rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, patience.try_into().ok().as_ref())) == Ok(1)
-}
-
 /// Reads another process's soft and hard `RLIMIT_LOCKS`.
 pub fn lock_limit(pid: i32) -> io::Result<(u64, u64)> {
     let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };

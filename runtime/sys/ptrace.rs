@@ -59,5 +59,12 @@ pub fn stack_pointer(tid: i32) -> io::Result<u64> {
 /// Reads as much of `buffer` as is mapped at `address`.
 pub fn read_memory(tid: i32, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
     let remote = [RemoteIoVec { base: address as usize, len: buffer.len() }];
-    Ok(process_vm_readv(Pid::from_raw(tid), &mut [IoSliceMut::new(buffer)], &remote)?)
+    match process_vm_readv(Pid::from_raw(tid), &mut [IoSliceMut::new(buffer)], &remote) {
+        // Some engines' syscall filters keep that call for those with a capability.
+        Err(nix::errno::Errno::EPERM) => {
+            let memory = std::fs::File::open(format!("/proc/{tid}/mem"))?;
+            std::os::unix::fs::FileExt::read_at(&memory, buffer, address).map_err(|_| rustix::io::Errno::FAULT.into())
+        }
+        read => Ok(read?),
+    }
 }

@@ -111,11 +111,12 @@ impl<'a> Batch<'a> {
         let _only = std::fs::create_dir_all(&locks)
             .and_then(|()| Lock::take(&locks.join(&task.id)))
             .context("cannot lock the task")?;
+        let image = (self.options)().image.filter(|name| name != crate::image::HOST);
         let key = format!(
             "{:.12}",
             Id::of_value(&(
                 task,
-                self.policies[&task.policy],
+                image.iter().fold(self.policies[&task.policy], |policy, image| Id::of_value(&(policy, image))),
                 earlier.iter().map(|need| need.identity).collect::<Vec<_>>()
             ))
         );

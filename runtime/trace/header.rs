@@ -26,6 +26,8 @@ pub struct Header {
     pub labels: BTreeMap<String, String>,
     pub policy: Policy,
     pub image: Image,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub backend: Backend,
     pub base: Base,
     pub tree: TreeId,
     /// What the source has and the workspace does not.
@@ -44,6 +46,14 @@ pub struct Header {
     /// Set if `source` is a path on another machine or in an image. Nothing is ever applied there.
     #[serde(default, skip_serializing_if = "is_default")]
     pub foreign: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Backend {
+    #[default]
+    Native,
+    Docker,
 }
 
 impl Header {
@@ -74,6 +84,12 @@ pub struct LeftOut {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Image {
     pub name: String,
+    /// Of its configuration, which names its layers. The `host` image has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
+    /// The variables that it sets.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
     /// The value of `PATH`.
     pub path: Text,
     pub home: Text,

@@ -21,7 +21,7 @@ pub use chain::{Chain, Fault, Signer};
 pub use connection::{Connection, Peer, Published, Route};
 pub use file::{Line, Position, Reader, find_step, header, now};
 pub use head::Head;
-pub use header::{Enforcer, Header, Image, LeftOut, Origin, Start, View};
+pub use header::{Backend, Enforcer, Header, Image, LeftOut, Origin, Start, View};
 pub use key::{Key, PublicKey};
 pub use process::{Identity, Process, Script};
 pub use progress::{Progress, Standing};

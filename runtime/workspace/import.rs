@@ -37,7 +37,11 @@ pub fn import(
     let workers = Workers::new();
     let state = store.root().parent().unwrap_or(store.root());
     let (found, left_out) = scan(source, state, &Filter::new(rules, source).with_context(step)?, &workers)?;
-    if home.starts_with(source) || source.starts_with(state) {
+    // A folder of an unpacked image is the one part of the state that can be a source.
+    if home.starts_with(source)
+        || (source.starts_with(state)
+            && source.strip_prefix(state.join("images")).map_or(true, |rest| rest.iter().count() < 3))
+    {
         return Err(Error::new(format!("{}: a session may not see the home folder or Pinfold's state", step()))
             .hint("run in a project's folder, or name one with --dir"));
     }

@@ -8,6 +8,7 @@ use rustix::fs::{AtFlags, FileType, Mode, Timespec, Timestamps};
 use super::workers::Workers;
 use crate::store::{Contents, Entry, Kind, Time, copy_and_hash};
 use crate::sys::fs::{self, Owner};
+use crate::sys::rights;
 use crate::text::Text;
 
 pub struct Restorer<'a> {
@@ -32,6 +33,7 @@ impl<'a> Restorer<'a> {
     /// Puts `to` at `path`, whose parent is `folder`.
     pub fn entry(&self, folder: BorrowedFd, path: &Text, from: Option<&Entry>, to: Option<&Entry>) -> io::Result<()> {
         let name = path.file_name();
+        rights::lend(folder);
         let stays = from.and_then(Entry::folder).is_some()
             && to.and_then(Entry::folder).is_some()
             && fs::stat(folder, name)?.is_some_and(|stat| fs::file_type(&stat) == FileType::Directory);
@@ -62,7 +64,7 @@ impl<'a> Restorer<'a> {
 /// Gives an open file or folder its owner, mode and time. The owner comes first: a change of owner clears mode bits.
 pub(super) fn finish(opened: BorrowedFd, entry: &Entry, owner: Owner) -> io::Result<()> {
     owner.give(opened, b"")?;
-    rustix::fs::fchmod(opened, Mode::from(entry.mode))?;
+    rights::set_mode(opened, entry.mode)?;
     Ok(rustix::fs::futimens(opened, &timestamps(entry.modified))?)
 }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::error::{Context, Error, Result};
 use crate::text::Text;
 
+#[derive(Clone)]
 pub struct Source {
     pub root: PathBuf,
     /// The folder that was asked for, at or beneath the root.

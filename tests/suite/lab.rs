@@ -22,6 +22,11 @@ pub fn in_each_view(test: impl Fn(&Lab)) {
     in_views(&["overlay", "folder"], test);
 }
 
+/// Whether the suite is being run for the Docker backend, with `PINFOLD_BACKEND=docker`.
+pub fn is_on_docker() -> bool {
+    std::env::var("PINFOLD_BACKEND").is_ok_and(|backend| backend == "docker")
+}
+
 /// For what does not depend on who runs it.
 pub fn own_lab() -> Lab {
     Lab::new(None, "overlay")
@@ -29,6 +34,8 @@ pub fn own_lab() -> Lab {
 
 fn in_views(views: &[&'static str], test: impl Fn(&Lab)) {
     let others = rustix::process::geteuid().is_root().then_some(Some(ORDINARY_ID));
+    // Docker has the plain folder only.
+    let views = if is_on_docker() { &["folder"] } else { views };
     for user in [None].into_iter().chain(others) {
         for view in views {
             println!("--- as {user:?}, {view} view");
@@ -40,6 +47,8 @@ fn in_views(views: &[&'static str], test: impl Fn(&Lab)) {
 pub struct Lab {
     root: tempfile::TempDir,
     user: Option<u32>,
+    /// The ordinary user's, which lets them use any engine.
+    group: u32,
     pub view: &'static str,
 }
 
@@ -98,13 +107,16 @@ impl Ran {
 
 impl Lab {
     fn new(user: Option<u32>, view: &'static str) -> Self {
-        let lab = Self { root: tempfile::Builder::new().prefix("pinfold-test-").tempdir().unwrap(), user, view };
+        let engine =
+            std::fs::metadata("/var/run/docker.sock").map(|socket| std::os::unix::fs::MetadataExt::gid(&socket));
+        let group = engine.ok().filter(|&group| group != 0).unwrap_or(ORDINARY_ID);
+        let lab = Self { group, root: tempfile::Builder::new().prefix("pinfold-test-").tempdir().unwrap(), user, view };
         // The ordinary user may not be able to reach the build folder.
         let built = env!("CARGO_BIN_EXE_pinfold");
         if std::fs::hard_link(built, lab.path("pinfold")).is_err() {
             assert!(Command::new("cp").arg(built).arg(lab.path("pinfold")).status().unwrap().success());
         }
-        std::os::unix::fs::chown(lab.root.path(), user, user).unwrap();
+        std::os::unix::fs::chown(lab.root.path(), user, user.map(|_| group)).unwrap();
         let set_up = "mkdir home source && git config --global user.name Tester && git config --global user.email tester@example.com \
                       && git config --global init.defaultBranch main";
         Ran::of(lab.command("sh").current_dir(lab.root.path()).args(["-c", set_up]).spawn().unwrap()).ok();
@@ -142,8 +154,11 @@ impl Lab {
             [("HOME", "home"), ("PINFOLD_HOME", "state"), ("PINFOLD", "pinfold")]
                 .map(|(name, path)| (name, self.path(path))),
         );
+        command.envs(
+            ["PINFOLD_BACKEND", "DOCKER_HOST"].into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))),
+        );
         match self.user {
-            Some(id) => drop(command.uid(id).gid(id)),
+            Some(id) => drop(command.uid(id).gid(self.group)),
             None => drop(command.envs(std::env::var_os("XDG_RUNTIME_DIR").map(|folder| ("XDG_RUNTIME_DIR", folder)))),
         }
         command

@@ -30,7 +30,7 @@ const IDLE_AFTER: Duration = Duration::from_millis(200);
 const STACK: usize = 32 << 20;
 
 /// The whole of a supervisor process. `launcher` is a socket to whoever started it.
-pub fn supervise(launcher: BorrowedFd) -> Result<()> {
+pub fn supervise(launcher: BorrowedFd, backend: crate::trace::Backend) -> Result<()> {
     let socket = UnixStream::from(launcher.try_clone_to_owned().context("cannot keep the launcher's socket")?);
     process::close_inherited().context("cannot close inherited descriptors")?;
     let null = std::fs::File::options().read(true).write(true).open("/dev/null").context("cannot open /dev/null")?;
@@ -45,13 +45,14 @@ pub fn supervise(launcher: BorrowedFd) -> Result<()> {
         .with_writer(std::io::stderr)
         .try_init();
     let (home, runtime_folder) = (std::env::home_dir(), std::env::var_os("XDG_RUNTIME_DIR").map(Text::from));
+    let engine = crate::engine::Engine::find();
     // The guest is a copy of this process, so the caller's environment must not be in it.
     process::forget_invocation(c"pinfold supervisor", home).context("cannot erase the caller's environment")?;
     std::env::set_current_dir("/").context("cannot leave the caller's folder")?;
     // A write past the caller's limit on file size then fails, with a message, instead of killing.
     let _ = nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGXFSZ).thread_block();
     // Both are done while the launcher scans the source. The guest inherits them.
-    let groundwork = Groundwork::lay(runtime_folder.as_ref());
+    let groundwork = Groundwork::lay(backend, runtime_folder.as_ref(), engine);
     crate::policy::Programs::known();
     let mut inbox = Inbox::default();
     let Some((launch, _)) = inbox.receive::<Launch>(&socket).context("cannot read the launch message")? else {

@@ -18,7 +18,7 @@ use crate::egress;
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::{LONGEST_REPORT, Setup};
 use crate::policy::{Account, PROXY_PORT, Policy, TASK_PORT};
-use crate::sandbox::{self, Container, Groundwork, Mounted, Plan};
+use crate::sandbox::{self, Container, Groundwork, Plan, Ready};
 use crate::session::protocol::{Launch, Private, Reply};
 use crate::session::{Home, Session};
 use crate::store::Contents;
@@ -72,33 +72,30 @@ impl Parts {
         let image = image_within(header, &policy);
         folders.prepare(&image, owner, launch.has_trust).context("cannot make the session's folders")?;
         let seed = Some(&launch.seed).filter(|_| standing.start.is_none());
-        sandbox::plant_home(&folders.home, seed, image.home.as_path(), &policy, owner)?;
+        sandbox::plant_home(&folders.home, seed, launch.real_home.as_path(), &policy, owner)?;
 
         let store = session.home.store();
+        let program =
+            header.task.as_ref().map(|_| sandbox::own_program(&folders, launch.image_root.is_none(), TASK_PROGRAM));
+        let mut extras = program.transpose().context("cannot find the pinfold binary")?.unwrap_or_default();
+        extras.extend(launch.has_trust.then(|| (folders.trust.clone(), egress::TRUST_FOLDER.into())));
+        let forwarded = policy.network.forward.iter().map(|forward| forward.port);
+        let slot = crate::sys::pod::slot(header.labels.contains_key(crate::session::fork::SCRATCH));
         let plan = Plan {
-            hostname: &header.session,
-            user: &launch.user,
-            image: &image,
-            limits: &policy.limits,
-            folders: &folders,
+            user: launch.user.clone(),
+            image: image.clone(),
+            image_root: launch.image_root.clone(),
+            limits: policy.limits,
+            folders,
             layers: header.base.layers.iter().map(|layer| store.layer_files(layer)).collect(),
             view: reused.or(launch.view),
             readonly: policy.workspace.readonly,
             protects: !policy.workspace.protect.is_empty(),
-            trust_folder: launch.has_trust.then_some(egress::TRUST_FOLDER),
-            own_program: header
-                .task
-                .as_ref()
-                .map(|_| std::env::current_exe().map(|program| (program, TASK_PROGRAM)))
-                .transpose()
-                .context("cannot find the pinfold binary")?,
+            extras,
             etc: policy.filesystem.files_in("/etc/"),
-            ports: [PROXY_PORT]
-                .into_iter()
-                .chain(header.task.as_ref().map(|_| TASK_PORT))
-                .chain(policy.network.forward.iter().map(|forward| forward.port))
-                .collect(),
+            ports: [PROXY_PORT].into_iter().chain(header.task.as_ref().map(|_| TASK_PORT)).chain(forwarded).collect(),
             meters_cpu: policy.budget.capped(&policy.budget_cap()).0.contains_key(&Account::Cpu),
+            slot: crate::sys::pod::is_here().then_some(slot),
             setup: Setup {
                 session: header.session.clone(),
                 workspace: header.source.clone(),
@@ -111,10 +108,10 @@ impl Parts {
                 ..Setup::default()
             },
         };
-        let mut mounted = Mounted::start(groundwork, &plan, |cgroups| {
+        let mounted = groundwork.mount(&plan, |remains| {
             // Only now, since the guest is a copy of this process's memory.
             wire::send(launcher, &Reply::SendPrivate, &[], &[]).context("cannot reach the launcher")?;
-            session.note_cgroups(cgroups).context("cannot note the cgroups")?;
+            session.note_remains(remains).context("cannot note the container")?;
             if trace.length() == 0 { trace.append(&Record::Session(Box::new(header.clone()))) } else { Ok(()) }
         })?;
         // After the guest has been made, so that commands get the caller's own limit.
@@ -122,24 +119,24 @@ impl Parts {
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
         let (tree, is_reused) = (trace.progress().standing.tree, reused.is_some());
-        let prepared = Contents::new(store.clone(), &header.base).and_then(|contents| {
+        let prepared = sys::rights::borrowing(|| {
+            let contents = Contents::new(store.clone(), &header.base)?;
             let (root, view) = (store.root_of(tree)?, mounted.root.try_clone()?);
             if !is_reused {
-                let present = Some(&contents.base).filter(|_| mounted.view() == View::Overlay);
+                let present = Some(&contents.base).filter(|_| mounted.view == View::Overlay);
                 Restorer::new(&contents, owner).folder(view.as_fd(), &Text::default(), present, &root)?;
             }
             let patterns = Patterns::new(&policy.workspace.protect, header.source.as_path())?;
             let mut protected = protect::existing(&contents, &root, &patterns)?;
             // A crash may have come between the removal of one and its return.
             protected.retain(|path| fs::open_beneath(&view, path, rustix::fs::OFlags::PATH).is_ok());
-            Ok((Workspace::new(view, contents, tree, owner, patterns)?, protected))
+            Ok::<_, std::io::Error>((Workspace::new(view, contents, tree, owner, patterns)?, protected))
         });
         let (mut workspace, protected) = prepared.context("cannot prepare the workspace")?;
         if is_reused {
             workspace.distrust();
         }
-        let listeners = std::mem::take(&mut mounted.listeners);
-        let (container, guest) = mounted.finish(plan.protects.then_some(&protected))?;
+        let Ready { container, guest, listeners } = (mounted.finish)(&protected)?;
         let private = Inbox::default().receive(launcher).context("cannot hear from the launcher")?;
         let (private, _) = private.ok_or_else(|| Error::new("the launcher has gone"))?;
         Ok(Self {
@@ -184,7 +181,7 @@ impl Parts {
             .then(|| "debug: a debugger can change a command's arguments after they are checked".into());
         let start = Start {
             caller,
-            backend: "native".into(),
+            backend: container.backend().into(),
             view: container.view,
             kernel: sandbox::host::kernel(),
             boot: sys::boot_id().context("cannot read the boot id")?,
@@ -325,7 +322,8 @@ fn bind_published(wanted: &Published) -> Result<(TcpListener, Published)> {
 
 fn environment(launch: &Launch, policy: &Policy) -> Vec<Text> {
     let (header, user) = (&launch.header, Text::from(launch.user.name()));
-    let mut variables: BTreeMap<String, Text> = launch.passed.iter().cloned().collect();
+    let of_image = header.image.env.iter().map(|(name, value)| (name.clone(), value.as_str().into()));
+    let mut variables: BTreeMap<String, Text> = of_image.chain(launch.passed.iter().cloned()).collect();
     let own = [
         ("HOME", header.image.home.clone()),
         ("PATH", header.image.path.clone()),

@@ -134,7 +134,8 @@ impl Disk {
             Ok(folder) => fs::disk_use(folder),
             Err(_) => std::fs::metadata(path).map_or(0, |file| file.len()),
         });
-        let on_disk = sizes.fold(0u64, u64::saturating_add).saturating_sub(self.uncounted);
+        let on_disk =
+            crate::sys::rights::borrowing(|| sizes.fold(0u64, u64::saturating_add)).saturating_sub(self.uncounted);
         let mut tally = self.tally();
         tally.used = on_disk.saturating_add(self.stored()).saturating_add(tally.unlinked);
         tally.growth = tally.growth.saturating_sub(known_growth);

@@ -20,7 +20,9 @@ impl Supervisor {
             while let Some((report, bytes)) = self.guest.receive().await.context("cannot understand the guest")? {
                 self.act_on(report, &bytes)?;
             }
-            Err(Error::new("the container has ended: its first process was killed"))
+            let or_engine =
+                if self.header.backend == crate::trace::Backend::Docker { ", or its engine stopped" } else { "" };
+            Err(Error::new(format!("the container has ended: its first process was killed{or_engine}")))
         }
         .await;
         // Not in the condition, where the borrow would last into `fail`, which writes the phase.

@@ -48,7 +48,7 @@ impl Supervisor {
         std::fs::write(self.session.folders().unsound(), "").context("cannot begin the rollback")?;
         let disk = self.disk.clone();
         let (workspace, moved) = blocking(move || {
-            let moved = workspace.move_to(target, &*disk);
+            let moved = crate::sys::rights::borrowing(|| workspace.move_to(target, &*disk));
             (workspace, moved)
         })
         .await;

@@ -56,7 +56,7 @@ impl Supervisor {
         let disk = self.disk.clone();
         let (workspace, checkpoint) = blocking(move || {
             disk.poll();
-            let checkpoint = workspace.checkpoint(&*disk);
+            let checkpoint = crate::sys::rights::borrowing(|| workspace.checkpoint(&*disk));
             (workspace, checkpoint)
         })
         .await;

@@ -1,9 +1,10 @@
-//! The `host` image: the system's folders and the toolchains on the caller's `PATH`.
+//! What a session sees of the host. In the `host` image, that is the system's folders and the toolchains on the caller's `PATH`.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error, Result};
+use crate::image::{HOST, Stored};
 use crate::policy::Policy;
 use crate::text::Text;
 use crate::trace::Image;
@@ -123,13 +124,58 @@ pub fn host_image(home: &Path, source: &Path, state: &Path, policy: &Policy) -> 
     let mut masked: Vec<PathBuf> = toolchains.iter().flat_map(|root| LOGINS.map(|login| root.join(login))).collect();
     masked.extend(["credentials", "credentials.toml"].map(|login| CARGO.path(home).join(login)));
     masked.retain(|path| path.is_file() && !granted.read.contains(&path.as_path().into()));
+    let mut read_only = toolchains;
+    add_granted(&mut read_only, &mut masked, [home, source, state], policy)?;
+    read_only.extend(SYSTEM.iter().map(PathBuf::from).filter(|path| path.exists()));
+
+    let caches = CACHES.iter().map(|(program, place, part)| (program, place.path(home).join(part)));
+    let caches = caches.filter(|(program, path)| {
+        path.is_dir() && !path.starts_with(source) && !state.starts_with(path) && has(program)
+    });
+    Ok(Image {
+        name: HOST.into(),
+        digest: None,
+        env: Default::default(),
+        path: std::env::join_paths(&search_path).context("cannot use PATH")?.into(),
+        home: home.into(),
+        read_only: read_only.into_iter().map(Text::from).collect(),
+        caches: caches.map(|(_, path)| path.into()).collect(),
+        masked: masked.into_iter().map(Text::from).collect(),
+    })
+}
+
+/// What a session sees of an unpacked image, and of the host beside it.
+pub fn stored_image(stored: &Stored, home: &Path, source: &Path, state: &Path, policy: &Policy) -> Result<Image> {
+    const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    let (mut read_only, mut masked) = (BTreeSet::new(), Vec::new());
+    add_granted(&mut read_only, &mut masked, [home, source, state], policy)?;
+    let mut env = stored.env()?;
+    Ok(Image {
+        name: stored.name.clone(),
+        digest: Some(stored.digest.to_string()),
+        path: env.remove("PATH").as_deref().unwrap_or(USUAL_PATH).into(),
+        env,
+        // Not the user's own, which for root would cover what the image keeps in /root.
+        home: "/home/agent".into(),
+        read_only: read_only.into_iter().map(Text::from).collect(),
+        caches: Vec::new(),
+        masked: masked.into_iter().map(Text::from).collect(),
+    })
+}
+
+/// Adds `[filesystem] read` to what is visible, and covers what is private in all of that.
+fn add_granted(
+    read_only: &mut BTreeSet<PathBuf>,
+    masked: &mut Vec<PathBuf>,
+    [home, source, state]: [&Path; 3],
+    policy: &Policy,
+) -> Result<()> {
     masked.push(state.into());
     masked.extend(policy.secret_files());
     let private: Vec<PathBuf> =
         [home, source, state].map(PathBuf::from).into_iter().chain(policy.secret_files()).collect();
 
-    let mut read_only: BTreeSet<PathBuf> = toolchains;
-    for path in granted.read.iter().map(Text::as_path) {
+    for path in policy.filesystem.read.iter().map(Text::as_path) {
         let real = path
             .canonicalize()
             .with_context(|| format!("cannot show {}, which [filesystem] read names", Text::from(path)))?;
@@ -156,20 +202,7 @@ pub fn host_image(home: &Path, source: &Path, state: &Path, policy: &Policy) -> 
         read_only.insert(real);
     }
     read_only.retain(|path| !path.starts_with(source));
-    read_only.extend(SYSTEM.iter().map(PathBuf::from).filter(|path| path.exists()));
-
-    let caches = CACHES.iter().map(|(program, place, part)| (program, place.path(home).join(part)));
-    let caches = caches.filter(|(program, path)| {
-        path.is_dir() && !path.starts_with(source) && !state.starts_with(path) && has(program)
-    });
-    Ok(Image {
-        name: "host".into(),
-        path: std::env::join_paths(&search_path).context("cannot use PATH")?.into(),
-        home: home.into(),
-        read_only: read_only.into_iter().map(Text::from).collect(),
-        caches: caches.map(|(_, path)| path.into()).collect(),
-        masked: masked.into_iter().map(Text::from).collect(),
-    })
+    Ok(())
 }
 
 pub fn cargo_home(home: &Path) -> PathBuf {

@@ -4,7 +4,7 @@
 //! the supervisor's user namespace.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{self};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
@@ -12,8 +12,8 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags, UnmountFlags};
 
 use super::mounts::{self, READ_ONLY, WRITABLE, handle};
-use super::native::Plan;
 use crate::error::{Context, Result};
+use crate::sandbox::plan::{Part, Plan};
 use crate::sys::fs::{self, Owner};
 use crate::sys::mount::{self, Mounted};
 use crate::text::Text;
@@ -30,17 +30,8 @@ const LINKS: [(&str, &str); 5] = [
 /// Runtimes count CPUs here.
 const CPU_TOPOLOGY: &str = "/sys/devices/system/cpu";
 
-#[derive(Clone, Copy, PartialEq)]
-enum Part<'a> {
-    ReadOnly,
-    Cache(usize),
-    Private(&'a Path),
-    Masked,
-    Workspace,
-}
-
 struct Builder<'a> {
-    plan: &'a Plan<'a>,
+    plan: &'a Plan,
     host_mounts: &'a [Mounted],
     /// A tmpfs for what the root is made from.
     stage: OwnedFd,
@@ -55,28 +46,11 @@ struct Builder<'a> {
 pub fn enter(plan: &Plan, host_mounts: &[Mounted]) -> Result<(View, OwnedFd)> {
     let mut builder = Builder::new(plan, host_mounts)
         .context("cannot mount the container's root")
-        .map_err(super::host::explain_namespaces)?;
+        .map_err(crate::sandbox::host::explain_namespaces)?;
     builder.devices().context("cannot mount /dev")?;
-    let image = plan.image;
-    let mut parts: BTreeMap<&Path, Part> =
-        image.read_only.iter().map(|path| (path.as_path(), Part::ReadOnly)).collect();
-    parts.extend(image.masked.iter().map(|path| (path.as_path(), Part::Masked)));
-    parts.extend(image.caches.iter().enumerate().map(|(index, path)| (path.as_path(), Part::Cache(index))));
-    parts.extend([
-        ("/tmp".as_ref(), Part::Private(&plan.folders.tmp)),
-        ("/var/tmp".as_ref(), Part::Private(&plan.folders.tmp)),
-        (image.home.as_path(), Part::Private(&plan.folders.home)),
-    ]);
-    parts.insert(plan.setup.workspace.as_path(), Part::Workspace);
-
-    // Each part is mounted after the ones above it.
-    let (mut view, mut mounted) = (None, Vec::<(&Path, Part)>::new());
-    for (path, part) in parts {
-        let above = mounted.iter().rfind(|(other, _)| path.starts_with(other)).map(|(_, part)| *part);
-        let is_visible = matches!(above, Some(Part::ReadOnly | Part::Cache(_)));
+    let mut view = None;
+    for (path, part) in plan.parts() {
         let result = match part {
-            Part::ReadOnly if is_visible => continue,
-            Part::Masked if !is_visible => continue,
             Part::ReadOnly => builder.expose(path),
             Part::Masked => builder.mask(path),
             Part::Cache(index) => builder.cache(path, index),
@@ -84,7 +58,6 @@ pub fn enter(plan: &Plan, host_mounts: &[Mounted]) -> Result<(View, OwnedFd)> {
             Part::Workspace => builder.workspace(path).map(|made| view = Some(made)),
         };
         result.with_context(|| format!("cannot mount {} in the container", Text::from(path)))?;
-        mounted.push((path, part));
     }
     builder.pivot().context("cannot enter the container's root")?;
     Ok(view.expect("the workspace is one of the parts"))
@@ -97,9 +70,26 @@ impl<'a> Builder<'a> {
         let stage = fs::open_trusted_folder(&plan.folders.stage)?;
         let staged = |name: &str| fs::make_folders(&stage, &name.into(), Owner(None));
         let (empty, root) = (staged("empty")?, staged("root")?);
-        let root = mounts::bind(root.as_fd(), root.as_fd(), WRITABLE, None)?;
+        let root = match &plan.image_root {
+            // It is written to only while the mount points are made.
+            Some(files) => {
+                let (files, upper) = (handle(files)?, [staged("upper")?, staged("work")?]);
+                mounts::overlay(
+                    &[files.as_fd()],
+                    Some(upper.each_ref().map(AsFd::as_fd)),
+                    root.as_fd(),
+                    plan.user.is_root,
+                )?;
+                let root = staged("root")?;
+                plan.write_etc(fs::make_folders(&root, &"etc".into(), Owner(None))?.as_fd()).map(|_| root)?
+            }
+            None => mounts::bind(root.as_fd(), root.as_fd(), WRITABLE, None)?,
+        };
         let proc = fs::make_folders(&root, &"proc".into(), Owner(None))?;
-        mounts::file_system("proc", proc.as_fd(), MountFlags::NODEV | MountFlags::NOEXEC, "")?;
+        match plan.slot {
+            Some(_) => rustix::mount::mount_bind_recursive("/proc", fs::fd_path(&proc))?,
+            None => mounts::file_system("proc", proc.as_fd(), MountFlags::NODEV | MountFlags::NOEXEC, "")?,
+        }
         let proc = fs::open_folder(&root, b"proc")?;
         Ok(Self { plan, host_mounts, stage, root, proc, empty, id_maps: BTreeMap::new() })
     }
@@ -119,10 +109,7 @@ impl<'a> Builder<'a> {
         let options = format!("mode=1777,size={size},nr_inodes={}", size / 16_384);
         mounts::file_system("tmpfs", self.folder("/dev/shm".as_ref())?.as_fd(), MountFlags::NODEV, &options)?;
         self.folder(if self.plan.protects { super::protect::PINS } else { "/run" }.as_ref())?;
-        self.plan.own_program.iter().try_for_each(|(program, path)| self.bind(program, path.as_ref(), READ_ONLY))?;
-        if let Some(path) = self.plan.trust_folder {
-            self.bind(&self.plan.folders.trust, path.as_ref(), READ_ONLY)?;
-        }
+        self.plan.extras.iter().try_for_each(|(source, path)| self.bind(source, path, READ_ONLY))?;
         let _ = self.bind(CPU_TOPOLOGY.as_ref(), CPU_TOPOLOGY.as_ref(), READ_ONLY);
         Ok(())
     }
@@ -144,8 +131,16 @@ impl<'a> Builder<'a> {
     fn expose_folder(&self, path: &Path, source: BorrowedFd) -> io::Result<()> {
         let target = self.folder(path)?;
         let own_files = (path == "/etc").then(|| self.staged("etc")).transpose()?;
+        // A replayed workspace may be at a path that this host does not have.
+        let workspace = self.plan.setup.workspace.as_path();
+        let missing = workspace.strip_prefix(path).ok().filter(|_| !workspace.exists());
+        let way = |rest: &Path| {
+            self.staged("ways").and_then(|ways| fs::make_folders(&ways, &rest.into(), Owner(None)).map(|_| ways))
+        };
+        let ways = missing.map(way).transpose()?;
         let layers = match &own_files {
-            Some(own) => self.write_etc(own.as_fd()).map(|()| [own.as_fd(), source])?,
+            Some(own) => self.plan.write_etc(own.as_fd()).map(|_| [own.as_fd(), source])?,
+            None if let Some(ways) = &ways => [source, ways.as_fd()],
             None => [source, self.empty.as_fd()],
         };
         // An overlay does not reach into mounts beneath its layers.
@@ -163,7 +158,7 @@ impl<'a> Builder<'a> {
         mounts::file_system("tmpfs", target.as_fd(), MountFlags::NODEV, &format!("mode={mode:o}"))?;
         let target = self.folder(path)?;
         if own_files.is_some() {
-            self.write_etc(target.as_fd())?;
+            self.plan.write_etc(target.as_fd())?;
         }
         let is_own =
             |entry: &std::fs::DirEntry| matches!(fs::stat(&target, &Text::from(entry.file_name())), Ok(Some(_)));
@@ -174,30 +169,6 @@ impl<'a> Builder<'a> {
             }
         }
         mount::set_attributes(target.as_fd(), READ_ONLY, None)
-    }
-
-    fn write_etc(&self, etc: BorrowedFd) -> io::Result<()> {
-        let (user, home, host) = (self.plan.user, self.plan.image.home.lossy(), self.plan.hostname);
-        let (name, uid, gid) = (user.name(), user.uid, user.gid);
-        let nobody = if uid == 65534 { "" } else { "nobody:x:65534:65534::/nonexistent:/usr/sbin/nologin\n" };
-        let files = [
-            (
-                "passwd",
-                format!("root:x:0:0::/nonexistent:/usr/sbin/nologin\n{name}:x:{uid}:{gid}::{home}:/bin/sh\n{nobody}"),
-            ),
-            ("group", format!("root:x:0:\n{name}:x:{gid}:\nnogroup:x:65534:\n")),
-            ("hostname", format!("{host}\n")),
-            ("hosts", format!("127.0.0.1 localhost {host}\n::1 localhost ip6-localhost\n")),
-            // Nothing listens there, so a lookup fails at once.
-            ("resolv.conf", "nameserver 127.0.0.1\n".into()),
-        ];
-        files.into_iter().map(|(name, text)| (Text::from(name), text)).chain(self.plan.etc.clone()).try_for_each(
-            |(path, text)| {
-                let mut file = fs::create_file(fs::make_folders(etc, &path.parent(), Owner(None))?, path.file_name())?;
-                file.write_all(text.as_bytes())?;
-                Ok(rustix::fs::fchmod(file, Mode::from(0o644))?)
-            },
-        )
     }
 
     fn mask(&self, path: &Path) -> io::Result<()> {
