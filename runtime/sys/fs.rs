@@ -192,28 +192,33 @@ pub fn remove_path(path: &Path) -> io::Result<()> {
     }
 }
 
-/// The disk space that a folder takes, with each file counted once. What lies too deep to count
-/// counts as everything, so that it can't hide anything.
-pub fn disk_use(folder: impl AsFd) -> u64 {
-    fn add(folder: BorrowedFd, depth: usize, linked: &mut HashSet<u64>) -> u64 {
-        if depth > 2 * DEEPEST {
+/// The disk space that a folder takes, with each file counted once. A folder is held open only while some of its own
+/// are still to be entered, so depth alone costs nothing. What branches too deeply to count counts as everything, so
+/// that it can't hide anything.
+pub fn disk_use(folder: OwnedFd) -> u64 {
+    let (mut total, mut linked, mut next) = (0u64, HashSet::new(), Some(folder));
+    let mut above: Vec<(OwnedFd, Vec<Text>)> = Vec::new();
+    loop {
+        if let Some(folder) = next {
+            let mut folders = list(&folder).unwrap_or_default();
+            folders.retain(|name| {
+                let Ok(Some(stat)) = stat(&folder, name) else { return false };
+                let is_folder = file_type(&stat) == FileType::Directory;
+                if is_folder || stat.st_nlink == 1 || linked.insert(stat.st_ino) {
+                    // An empty file takes an inode, so a flood of them counts too.
+                    total = total.saturating_add(stat.st_blocks.max(1) as u64 * 512);
+                }
+                is_folder
+            });
+            above.push((folder, folders));
+        }
+        if above.len() > 2 * DEEPEST {
             return u64::MAX;
         }
-        let mut total = 0u64;
-        for name in list(folder).unwrap_or_default() {
-            let Ok(Some(stat)) = stat(folder, &name) else { continue };
-            let is_folder = file_type(&stat) == FileType::Directory;
-            if is_folder || stat.st_nlink == 1 || linked.insert(stat.st_ino) {
-                // An empty file takes an inode, so a flood of them counts too.
-                total = total.saturating_add(stat.st_blocks.max(1) as u64 * 512);
-            }
-            if is_folder && let Ok(child) = open_folder(folder, &name) {
-                total = total.saturating_add(add(child.as_fd(), depth + 1, linked));
-            }
-        }
-        total
+        let Some((folder, folders)) = above.last_mut() else { return total };
+        next = folders.pop().and_then(|name| open_folder(&*folder, &name).ok());
+        above.pop_if(|(_, folders)| folders.is_empty());
     }
-    add(folder.as_fd(), 0, &mut HashSet::new())
 }
 
 /// Twice `bytes` random hex digits, for names that must not collide.
@@ -241,13 +246,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_tree_of_any_depth_and_mode_is_removed() {
+    fn a_tree_of_any_depth_and_mode_is_counted_and_removed() {
         let scratch = tempfile::tempdir().unwrap();
         let root = open_trusted_folder(scratch.path()).unwrap();
         let deepest = make_folders(&root, &"d/".repeat(3 * DEEPEST).as_str().into(), Owner(None)).unwrap();
-        create_file(&deepest, b"file").unwrap();
+        let before = disk_use(open_trusted_folder(scratch.path()).unwrap());
+        io::Write::write_all(&mut create_file(&deepest, b"file").unwrap(), &[1; 1 << 20]).unwrap();
+        assert!(disk_use(open_trusted_folder(scratch.path()).unwrap()) - before >= 1 << 20);
         rustix::fs::fchmod(deepest, Mode::empty()).unwrap();
-        assert_eq!(disk_use(&root), u64::MAX);
         remove(&root, b"d").unwrap();
         assert_eq!(list(&root).unwrap(), []);
     }

@@ -293,7 +293,7 @@ fn no_command_signs_over_an_edit() {
         session.trace_path().display()
     ));
     session.ask("resume", &[]).fails(1, "changed after it was signed");
-    session.ask("fork", &[]).fails(1, "it was changed");
+    session.ask("fork", &[]).fails(1, "was changed");
     assert_eq!(session.ask("audit", &[]).code, 1);
     lab.pinfold(&["start", "--label", "pinfold.scratch=x"]).fails(125, "Pinfold's own");
 }

@@ -94,9 +94,12 @@ fn disk_cannot_be_taken_by_stealth() {
             "fallocate -n -l 100M /tmp/f || (touch /tmp/f; fallocate -n -l 100M /tmp/f)",
             "head -c 100M /dev/zero >/tmp/f",
             "truncate -s 1T f",
+            "cd /tmp; mkdir -p $(yes d | head -700 | tr '\\n' /); cd $(find d -empty); for f in 1 2 3; do head -c 9M /dev/zero >$f; done",
         ] {
             assert_over(&lab.start("limits.disk = '20MiB'").call(script), "disk");
         }
+        // Depth alone takes little.
+        lab.start("").sh("cd /tmp; mkdir -p $(yes d | head -700 | tr '\\n' /); sleep 1.5").ok();
     });
 }
 
