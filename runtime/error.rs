@@ -64,3 +64,9 @@ impl<T, E: Display> Context<T> for Result<T, E> {
         self.map_err(|cause| Error::new(format!("{}: {cause}", step())))
     }
 }
+
+/// With its innermost cause, which is the one that says what happened.
+pub(crate) fn with_cause(error: &dyn std::error::Error) -> String {
+    let cause = std::iter::successors(error.source(), |cause| cause.source()).last();
+    cause.map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"))
+}

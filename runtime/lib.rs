@@ -11,6 +11,8 @@
 
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "kubernetes")]
+mod cluster;
 pub mod contract;
 mod egress;
 mod engine;

@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use super::output::{Out, one_line};
 use super::{Context, DECLINED, start};
 use crate::error::{Context as _, Result};
+use crate::session::StartOptions;
 use crate::task::{Batch, Outcome};
 use crate::text::Text;
 use crate::text::name_of;
@@ -30,10 +31,12 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
     /// Where the tasks run
-    #[arg(long, default_value = "local", value_parser = ["local"])]
+    #[arg(long, default_value = "local", value_parser = ["local", "kubernetes"])]
     on: String,
     #[command(flatten)]
     place: start::PlaceArgs,
+    #[command(flatten)]
+    cluster: super::cluster::Args,
 }
 
 /// On standard error: a line for each task that has ended, and on a terminal, a table of those that are running.
@@ -45,8 +48,15 @@ struct Progress {
 }
 
 pub fn batch(context: &Context, args: Args) -> Result<u8> {
-    let options = || args.place.options(start::spawning_options());
-    let batch = Batch::load(&context.home, &args.file, &options)?;
+    let (is_local, image) = (args.on == "local", args.place.options(start::spawning_options()).image);
+    // The cluster pulls the worker's image. What is later run here gets it only if it is here already.
+    let is_here =
+        |name: &String| context.home.images().and_then(|images| images.stored(name)).is_ok_and(|found| found.is_some());
+    let own_image = image.clone().filter(|name| is_local || is_here(name));
+    let options = || StartOptions { image: own_image.clone(), ..args.place.options(start::spawning_options()) };
+    let mut batch = Batch::load(&context.home, &args.file, &options)?;
+    let cluster = args.cluster.connect(&context.home, is_local, image)?;
+    batch.elsewhere = cluster.as_deref();
     let junit = args
         .junit
         .map(|path| std::fs::File::create(&path).with_context(|| format!("cannot write {}", Text::from(path))))

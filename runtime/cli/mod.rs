@@ -6,6 +6,7 @@ mod audit;
 mod batch;
 mod budget;
 mod call;
+mod cluster;
 mod diff;
 mod doctor;
 mod exec;

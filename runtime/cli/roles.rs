@@ -15,7 +15,9 @@ pub fn play() -> Option<u8> {
         }
         session::ASKED => Ok(inside::answer(&word(2))),
         sandbox::GUEST => return Some(sandbox::become_guest() as u8),
-        "__slot" => sandbox::slot::keep(word(2).as_ref()),
+        sandbox::slot::SLOT => sandbox::slot::keep(word(2).as_ref()),
+        #[cfg(feature = "kubernetes")]
+        crate::cluster::WORKER => crate::cluster::work(&word(2)),
         _ => return None,
     };
     Some(played.inspect_err(|error| super::output::error(error, false)).map_or(FAILED, |()| 0))

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{secrets, trust};
 use crate::error::{Context, Error, Result};
 use crate::policy::{Endpoint, HostRule, PROXY_PORT, Policy, Secret};
+use crate::sys::pod::Given;
 use crate::text::Text;
 
 /// Shorter values would be masked where they occur by chance.
@@ -64,14 +65,18 @@ impl Settings {
             .map(|entry| entry.trim().trim_start_matches("*.").trim_start_matches('.').to_lowercase())
             .collect();
         Ok(Self {
-            secrets: policy
-                .secrets
-                .iter()
-                .map(|(name, secret)| Ok((name.clone(), value_of(name, secret)?)))
-                .collect::<Result<_>>()?,
+            secrets: Self::secrets(policy)?,
             upstream: Upstream { for_tunnels: hop("HTTPS_PROXY")?, for_plain: hop("HTTP_PROXY")?, bypass },
             roots: if Self::need_trust(policy) { trust::host_roots() } else { Vec::new() },
         })
+    }
+
+    pub fn secrets(policy: &Policy) -> Result<BTreeMap<String, Text>> {
+        let given: Option<BTreeMap<String, Text>> = Given::Secrets.read().context("cannot read the pod's secrets")?;
+        let value = |name: &String, secret| {
+            given.as_ref().and_then(|given| given.get(name).cloned()).map_or_else(|| value_of(name, secret), Ok)
+        };
+        policy.secrets.iter().map(|(name, secret)| Ok((name.clone(), value(name, secret)?))).collect()
     }
 
     /// Whether the session needs other certificate authorities than those in its image.

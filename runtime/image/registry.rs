@@ -79,8 +79,6 @@ fn login(registry: &str) -> io::Result<RegistryAuth> {
     }
 }
 
-/// With its innermost cause, which is the one that says what happened.
 fn explained(error: oci_client::errors::OciDistributionError) -> io::Error {
-    let cause = std::iter::successors(std::error::Error::source(&error), |cause| cause.source()).last();
-    io::Error::other(cause.map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}")))
+    io::Error::other(crate::error::with_cause(&error))
 }

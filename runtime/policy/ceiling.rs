@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Amounts, Denial, Limits, Policy, Size, Span, glob_matches};
 use crate::error::{Context, Result};
+use crate::sys::pod::{self, Given};
 use crate::text::Text;
 
 /// Over every session on the machine.
@@ -36,7 +37,21 @@ impl Ceiling {
 
     /// The machine's ceiling and `further` ones, which must exist.
     pub fn load_all(further: &[Text]) -> Result<Vec<Self>> {
-        Self::present(further).map(|path| Ok(Self::load(&path)?.0)).collect()
+        match Given::Ceilings.read().context("cannot read the pod's ceilings")? {
+            Some(given) => Ok(given),
+            None => Self::present(further).map(|path| Ok(Self::load(&path)?.0)).collect(),
+        }
+    }
+
+    /// Whether loading them again would give the same. It is quicker than that.
+    pub fn are_current(ceilings: &[Self]) -> bool {
+        let paths: Vec<_> = ceilings.iter().map(|ceiling| ceiling.path.clone()).collect();
+        let known = ceilings.iter().map(|ceiling| Some(ceiling.hash.clone()));
+        match Given::Ceilings.read::<Vec<Self>>() {
+            Ok(None) => Self::present(&paths).map(|path| Some(Self::hash(&std::fs::read(path).ok()?))).eq(known),
+            Ok(Some(given)) => given.into_iter().map(|ceiling| Some(ceiling.hash)).eq(known),
+            Err(_) => false,
+        }
     }
 
     pub fn present(further: &[Text]) -> impl Iterator<Item = PathBuf> {
@@ -190,8 +205,9 @@ impl Policy {
             && !self.secret_variables().any(|secret| secret == name)
     }
 
-    /// The commands that are told of an approval or of a budget that is running out.
+    /// The commands that are told of an approval or of a budget that is running out. They were not written for a pod.
     pub fn hooks(&self) -> impl Iterator<Item = &String> {
-        self.notify.iter().chain(self.ceilings.iter().filter_map(|ceiling| ceiling.policy.notify.as_ref()))
+        let of_ceilings = self.ceilings.iter().filter_map(|ceiling| ceiling.policy.notify.as_ref());
+        self.notify.iter().chain(of_ceilings).filter(|_| !pod::is_here())
     }
 }

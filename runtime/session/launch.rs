@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::Mutex;
 
@@ -14,7 +14,7 @@ use crate::egress;
 use crate::error::{Context, Error, Result};
 use crate::policy::{Ceiling, Policy};
 use crate::sandbox::{self, HomeSeed, User};
-use crate::store::{Base, Id};
+use crate::store::{Base, Id, Pin};
 use crate::sys::fs;
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, CloneFlags};
@@ -49,7 +49,20 @@ impl Home {
     pub fn start(&self, options: &StartOptions) -> Result<Started> {
         // First, while this process has no threads.
         let supervisor = Supervisor::spawn(options, Backend::Native)?;
-        let (mut policy, user) = (options.load_policy(None)?, User::current()?);
+        let (claim, header, _pin) = self.begin(options)?;
+        let ceilings = header.policy.ceilings.clone();
+        claim.launch(supervisor, header, ceilings, User::current()?, options)?.made_last()
+    }
+
+    /// Makes a session, and leaves its first start to a resume.
+    pub(crate) fn register(&self, options: &StartOptions) -> Result<Session> {
+        let (claim, header, _pin) = self.begin(options)?;
+        claim.record(Header { backend: options.backend.unwrap_or_default(), ..header })
+    }
+
+    /// Takes a name and imports the source. The base is safe from `gc` while the pin is held.
+    pub(super) fn begin(&self, options: &StartOptions) -> Result<(Claim, Header, Pin)> {
+        let mut policy = options.load_policy(None)?;
         let stored = self.choose_image(options, None)?;
         let (source, files) = match (&options.image_dir, &stored) {
             (None, _) => Source::of(options.dir.as_deref().unwrap_or(".".as_ref()))
@@ -61,22 +74,8 @@ impl Home {
         };
         bounds::hide_secret_files(&mut policy, &source.root);
         let claim = self.claim(options.name.clone(), &source.root.file_name().unwrap_or_default().to_string_lossy())?;
-        let _pin = self.store().pin().context("cannot lock the store")?;
-        let header = self.first_header(claim.name(), (source, files), policy, stored.as_ref(), options)?;
-        let ceilings = header.policy.ceilings.clone();
-        claim.launch(supervisor, header, ceilings, user, options)?.made_last()
-    }
-
-    /// Imports the source, which is in `files` on this machine. The store must be pinned.
-    pub(super) fn first_header(
-        &self,
-        name: &SessionName,
-        (source, files): (Source, PathBuf),
-        policy: Policy,
-        stored: Option<&crate::image::Stored>,
-        options: &StartOptions,
-    ) -> Result<Header> {
         let (store, user) = (self.store(), User::current()?);
+        let pin = store.pin().context("cannot lock the store")?;
         let (base, left_out) = self.import(&files, &policy, &user, options)?;
         let cwd = Text::from(source.cwd.strip_prefix(&source.root).unwrap_or(&source.cwd));
         if store
@@ -87,16 +86,16 @@ impl Home {
         {
             return Err(Error::new(format!("the policy hides or excludes {cwd}, where commands would start")));
         }
-        Ok(Header {
+        let header = Header {
             version: trace::VERSION,
             pinfold: env!("CARGO_PKG_VERSION").into(),
-            session: name.to_string(),
+            session: claim.name().to_string(),
             created: trace::now(),
             user: user.login.clone(),
             host: sandbox::host::name(),
             commit: git::Repository::at(&files).and_then(|repository| repository.commit()),
             labels: options.labels.clone(),
-            image: self.describe_image(stored, &source.root, &policy)?,
+            image: self.describe_image(stored.as_ref(), &source.root, &policy)?,
             backend: Backend::Native,
             tree: self.combined(&base, &source.root, &options.after, true)?,
             after: options.after.iter().map(|need| need.name.to_string()).collect(),
@@ -109,7 +108,8 @@ impl Home {
             publish: options.publish.clone(),
             from: None,
             foreign: options.image_dir.is_some(),
-        })
+        };
+        Ok((claim, header, pin))
     }
 
     pub(super) fn import(
@@ -305,6 +305,14 @@ impl Claim {
         let client = supervisor.launch(&self.session, &launch, &private, self.lock(), &leases)?;
         self.lock = None;
         Ok(Started { session: self.session.clone(), header: launch.header, client })
+    }
+
+    /// Makes a session that is stopped at step 0, and has never had a container.
+    pub fn record(mut self, header: Header) -> Result<Session> {
+        self.writer()?.amend([trace::Record::Session(Box::new(header))])?;
+        fs::remove_path(&self.session.marker()).context("cannot mark the session as stopped")?;
+        self.lock = None;
+        Ok(self.session.clone())
     }
 
     fn lock(&self) -> &Lock {

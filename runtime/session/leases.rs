@@ -1,5 +1,6 @@
 //! Pools lend each of their items to one session at a time. A lease is a file lock, which the
-//! supervisor holds, so the kernel returns it after a crash.
+//! supervisor holds, so the kernel returns it after a crash. A pod outlives whoever holds its lock, so its item has a
+//! file too, which names its Job.
 
 use std::io;
 use std::path::Path;
@@ -11,6 +12,7 @@ use crate::error::{Context, Error, Result};
 use crate::policy::{Policy, Pool};
 use crate::sys::fs;
 use crate::sys::lock::Lock;
+use crate::sys::pod::Given;
 use crate::trace::Lease;
 
 const LONGEST_NAP: Duration = Duration::from_millis(50);
@@ -29,7 +31,13 @@ impl Home {
         names: &[String],
         waiting: &dyn Fn(&str),
     ) -> Result<Vec<(Lease, Lock)>> {
+        let given: Option<Vec<Lease>> = Given::Leases.read().context("cannot read the pod's leases")?;
         let lease = |(name, pool): (&String, &Pool)| {
+            // A pod has one item of each pool, which its sender holds and has reset.
+            if let Some(lease) = given.iter().flatten().find(|lease| lease.pool == *name) {
+                let taken = take(&self.root().join("pools").join(name), 1, || ());
+                return Ok((lease.clone(), taken.context("cannot take the pod's lease")?.1));
+            }
             let (item, lock) = take(&self.root().join("pools").join(name), pool.items.len(), || waiting(name))
                 .with_context(|| format!("cannot lease from the pool {name}"))?;
             // Before each loan and not after, so that a crash can't skip it.
@@ -54,6 +62,59 @@ impl Home {
     }
 }
 
+#[cfg(feature = "kubernetes")]
+impl Home {
+    /// The items that `holder` has already, or else new ones. They stay its own until [`Self::take_back`].
+    pub(super) fn lend_away(
+        &self,
+        policy: &Policy,
+        names: &[String],
+        holder: &str,
+        waiting: &dyn Fn(&str),
+    ) -> Result<Vec<(Lease, Lock)>> {
+        let own = self.loans().into_iter().filter(|(_, other)| other == holder);
+        let own: Vec<_> = own.map(|(lease, _)| lease).collect();
+        if own.iter().map(|lease| &lease.pool).eq(policy.pools.keys().filter(|name| names.contains(name))) {
+            let hold = |lease| Lock::take(&self.item_path(&lease, "")).map(|lock| (lease, lock));
+            return own.into_iter().map(hold).collect::<io::Result<_>>().context("cannot take a lease again");
+        }
+        self.take_back(|other| other == holder)?;
+        let leases = self.lease(policy, names, waiting)?;
+        let noted = leases.iter().try_for_each(|(lease, _)| std::fs::write(self.item_path(lease, "away"), holder));
+        noted.context("cannot note a lease").map(|()| leases)
+    }
+
+    /// Frees the items of the holders that have gone, but for those that a running batch has locked.
+    pub(crate) fn take_back(&self, has_gone: impl Fn(&str) -> bool) -> Result<()> {
+        for (lease, holder) in self.loans().into_iter().filter(|(_, holder)| has_gone(holder)) {
+            let (lock, path) = (Lock::try_take(&self.item_path(&lease, "")), self.item_path(&lease, "away"));
+            if matches!(lock, Ok(Some(_))) && std::fs::read_to_string(&path).is_ok_and(|now| now == holder) {
+                fs::remove_path(&path).context("cannot return a lease")?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Each item that is away, by pool, with its holder.
+    fn loans(&self) -> Vec<(Lease, String)> {
+        let paths = |folder: std::path::PathBuf| {
+            std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+        };
+        let loan = |path: std::path::PathBuf| {
+            let item = path.file_name()?.to_str()?.strip_suffix(".away")?.parse().ok()?;
+            let pool = path.parent()?.file_name()?.to_str()?.into();
+            Some((Lease { pool, item }, std::fs::read_to_string(&path).ok()?))
+        };
+        let mut loans: Vec<_> = paths(self.root().join("pools")).flat_map(paths).filter_map(loan).collect();
+        loans.sort_by(|(a, _), (b, _)| a.pool.cmp(&b.pool));
+        loans
+    }
+
+    fn item_path(&self, lease: &Lease, extension: &str) -> std::path::PathBuf {
+        self.root().join(format!("pools/{}/{}", lease.pool, lease.item)).with_extension(extension)
+    }
+}
+
 /// First come, first served: only the holder of the oldest live ticket may take an item.
 fn take(folder: &Path, items: usize, waiting: impl FnOnce()) -> io::Result<(usize, Lock)> {
     let (queue, began, mut waiting) = (folder.join("queue"), Instant::now(), Some(waiting));
@@ -69,6 +130,7 @@ fn take(folder: &Path, items: usize, waiting: impl FnOnce()) -> io::Result<(usiz
             for item in 0..items {
                 if let Some(lock) = Lock::try_take(&folder.join(item.to_string()))?
                     && !Lock::is_held(&folder.join(format!("{item}.borrowed")))
+                    && !folder.join(format!("{item}.away")).exists()
                 {
                     return std::fs::remove_file(ticket).map(|()| (item, lock));
                 }

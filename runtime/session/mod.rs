@@ -5,6 +5,8 @@
 
 mod apply;
 mod approvals;
+#[cfg(feature = "kubernetes")]
+pub(crate) mod away;
 mod bounds;
 mod branch;
 mod bundle;
@@ -26,11 +28,14 @@ mod replica;
 mod result;
 mod rewind;
 mod sink;
+mod slots;
 mod status;
 mod stored;
 mod supervisor;
 mod trial;
 mod verdict;
+#[cfg(feature = "kubernetes")]
+mod visit;
 
 pub use apply::{Applied, ApplyOptions};
 pub use bundle::Bundle;

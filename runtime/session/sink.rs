@@ -20,11 +20,16 @@ const FOR_A_BUNDLE: Duration = Duration::from_secs(500);
 pub(super) fn sinks_of(header: &Header, ceilings: &[Ceiling]) -> Vec<String> {
     // What a short-lived session does is thrown away with it, unless it can reach a host.
     let is_kept = !header.labels.contains_key(SCRATCH) || header.policy.has_network();
-    ceilings.iter().filter(|_| is_kept).filter_map(|ceiling| ceiling.sink.clone()).collect()
+    // The machine that sent a pod its task hands in what comes back.
+    ceilings
+        .iter()
+        .filter(|_| is_kept && !crate::sys::pod::is_here())
+        .filter_map(|ceiling| ceiling.sink.clone())
+        .collect()
 }
 
 impl Session {
-    fn sinks(&self, standing: &Standing) -> Result<Vec<String>> {
+    pub(super) fn sinks(&self, standing: &Standing) -> Result<Vec<String>> {
         Ok(sinks_of(&self.header()?, &bounds::ceilings(Some(standing))?))
     }
 
@@ -114,7 +119,7 @@ impl Session {
         Ok(())
     }
 
-    fn scratch_file(&self) -> Result<File> {
+    pub(super) fn scratch_file(&self) -> Result<File> {
         tempfile::tempfile_in(self.folder()).context("cannot write to the session's folder")
     }
 

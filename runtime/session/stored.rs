@@ -9,6 +9,7 @@ use crate::error::{Context, Error, Result};
 use crate::store::{Contents, TreeId};
 use crate::sys::fs;
 use crate::sys::lock::Lock;
+use crate::sys::pod::Given;
 use crate::text::count;
 use crate::trace::Steps;
 use crate::trace::{self, CallId, Header, Posting, Reader, Record, Standing, StepView, Stream, Streams};
@@ -44,7 +45,15 @@ impl Session {
         if self.home.is_unpacked {
             (header.base.layers, header.foreign) = (Vec::new(), true);
         }
+        if let Some(image) = Given::Image.read().context("cannot read what the pod's image has")? {
+            (header.image, header.backend) = (image, trace::Backend::Native);
+        }
         Ok(header)
+    }
+
+    /// Whether it has a `$HOME` here, which one that has only run in a pod does not.
+    pub fn has_home(&self) -> bool {
+        self.folders().home.exists()
     }
 
     /// Connects to the session, which must be running.

@@ -6,21 +6,19 @@ use std::time::Instant;
 
 use serde::Serialize;
 
+use super::attempts::{attempts, go_on, is_finished};
 use super::schedule::schedule;
-use super::{judge, prepare, shell, verify};
+use super::{judge, prepare, verify};
 use crate::contract::{self, Contract};
 use crate::error::{Context, Result};
-use crate::policy::Tool;
-use crate::session::{CallRequest, Client, Home, Imports, Judgement, Session, SessionName, StartOptions};
+use crate::session::{Home, Imports, Judgement, Session, SessionName, StartOptions, Started};
 use crate::store::Id;
 use crate::sys::lock::Lock;
-use crate::text::{Text, some_of};
-use crate::trace::{Standing, TaskEvent, Verdict, Verification};
+use crate::text::Text;
+use crate::trace::Verdict;
 
 /// The label that says which form of a task a session is for.
 const KEY: &str = "pinfold.task";
-/// Of what an agent is told about its last attempt. A variable can't hold much more.
-const LONGEST_FAILURES: usize = 30_000;
 
 pub struct Batch<'a> {
     pub(super) home: &'a Home,
@@ -31,6 +29,20 @@ pub struct Batch<'a> {
     policies: HashMap<String, Id>,
     imports: Imports,
     pub(super) options: &'a (dyn Fn() -> StartOptions + Sync),
+    /// `None` runs the tasks on this machine.
+    pub elsewhere: Option<&'a dyn Elsewhere>,
+}
+
+/// Another place than this machine for tasks to run.
+pub trait Elsewhere: Sync {
+    /// The name of the image that they get there.
+    fn image(&self) -> &str;
+    /// Whether an earlier run left the task there.
+    fn has_begun(&self, task: &str) -> bool;
+    /// Runs the attempts of a stopped session's task, and returns the reasons that it has not passed.
+    fn go_on(&self, task: &str, session: &Session, tell: &dyn Fn(&str)) -> Result<Vec<String>>;
+    /// Removes what an earlier run left of a task that did not need [`Self::go_on`].
+    fn let_go(&self, task: &str) -> Result<()>;
 }
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -65,12 +77,15 @@ impl<'a> Batch<'a> {
         }
         let index: HashMap<_, _> = tasks.iter().zip(0..).map(|(task, at)| (&task.id, at)).collect();
         let needs = tasks.iter().map(|task| task.needs.iter().map(|need| index[need]).collect()).collect();
-        Ok(Self { home, tasks, needs, policies, imports: Imports::default(), options })
+        Ok(Self { home, tasks, needs, policies, imports: Imports::default(), options, elsewhere: None })
     }
 
     /// `progress` hears what a task is doing, and then `None` with its outcome.
     pub fn run(&self, at_once: usize, progress: &(dyn Fn(&Outcome, Option<&str>) + Sync)) -> Vec<Outcome> {
-        schedule(&self.needs, at_once, |index, results| {
+        // These may hold leases that others would wait for, and count as running.
+        let begun = (0..self.tasks.len()).filter(|&index| self.has_begun(&self.tasks[index]));
+        let first = begun.flat_map(|index| self.all_needs(index).into_iter().chain([index])).collect();
+        schedule(&self.needs, &first, at_once, |index, results| {
             let (task, began) = (&self.tasks[index], Instant::now());
             let mut outcome = Outcome { id: task.id.clone(), result: Verdict::Blocked, ..Outcome::default() };
             let earlier: Vec<&Outcome> =
@@ -83,10 +98,17 @@ impl<'a> Batch<'a> {
                     }
                 }
             }
+            outcome
+                .reasons
+                .extend(self.elsewhere.and_then(|place| place.let_go(&task.id).err()).map(|error| error.message));
             outcome.seconds = began.elapsed().as_millis() as f64 / 1000.0;
             progress(&outcome, None);
             outcome
         })
+    }
+
+    fn has_begun(&self, task: &Contract) -> bool {
+        self.elsewhere.is_some_and(|place| place.has_begun(&task.id))
     }
 
     /// Those that a task needs, and those that they need, in order.
@@ -111,7 +133,8 @@ impl<'a> Batch<'a> {
         let _only = std::fs::create_dir_all(&locks)
             .and_then(|()| Lock::take(&locks.join(&task.id)))
             .context("cannot lock the task")?;
-        let image = (self.options)().image.filter(|name| name != crate::image::HOST);
+        let image = self.elsewhere.map(|place| place.image().into()).or((self.options)().image);
+        let image = image.filter(|name| name != crate::image::HOST);
         let key = format!(
             "{:.12}",
             Id::of_value(&(
@@ -123,7 +146,8 @@ impl<'a> Batch<'a> {
         let (name, mut found) = self.find(task, &key);
         outcome.session = Some(name.clone());
         // One that never got past its baseline holds no work, and the source may have been mended since.
-        if let Some(session) = found.take_if(|session| session.task_state().is_ok_and(|state| !state.is_prepared)) {
+        let is_unprepared = |session: &mut Session| session.task_state().is_ok_and(|state| !state.is_prepared);
+        if let Some(session) = found.take_if(|session| is_unprepared(session) && !self.has_begun(task)) {
             session.remove(true)?;
         }
         outcome.earlier =
@@ -137,28 +161,32 @@ impl<'a> Batch<'a> {
         options.labels.insert(KEY.into(), key.clone());
         options.after =
             earlier.iter().flat_map(|need| &need.session).map(|name| self.home.session(name)).collect::<Result<_>>()?;
-        let (session, client) = match found {
-            Some(session) if outcome.earlier => (session, None),
-            Some(session) => {
+        let tell = |doing: &str| progress(outcome, Some(doing));
+        let (session, judgement) = match (found, self.elsewhere) {
+            (Some(session), _) if outcome.earlier => {
+                let judgement = judge(&session)?;
+                let has_changed = judgement.result == Verdict::Unverified && !task.check.is_empty();
+                let judgement = if has_changed { verify(&session, &options)? } else { judgement };
+                (session, judgement)
+            }
+            (found, Some(place)) => {
+                let session = found.map_or_else(|| self.home.register(&options), Ok)?;
+                session.stop().and_then(|()| session.save(&options))?;
+                let reasons = place.go_on(&task.id, &session, &tell)?;
+                let judgement = Judgement { reasons, ..judge(&session)? };
+                (session, judgement)
+            }
+            (Some(session), None) => {
                 // It is this run's own, so that it stops if this run is killed.
-                session.stop()?;
-                let mut client = session.resume(&options)?;
-                prepare(&session, &session.header()?, &mut client, false)?;
-                (session, Some(client))
+                let judgement = session.stop().and_then(|()| go_on(&session, &options, &tell))?;
+                (session, judgement)
             }
-            None => {
-                let mut started = self.home.start(&options)?;
-                prepare(&started.session, &started.header, &mut started.client, true)?;
-                (started.session, Some(started.client))
+            (None, None) => {
+                let Started { session, header, mut client } = self.home.start(&options)?;
+                prepare(&session, &header, &mut client, true)?;
+                let judgement = attempts(task, &session, client, &options, &tell)?;
+                (session, judgement)
             }
-        };
-        let judgement = match client {
-            Some(client) => self.attempts(task, &session, client, &|doing| progress(outcome, Some(doing)))?,
-            // A person has changed its work since.
-            None if judge(&session)?.result == Verdict::Unverified && !task.check.is_empty() => {
-                verify(&session, &(self.options)())?
-            }
-            None => judge(&session)?,
         };
         (outcome.attempts, outcome.identity) =
             (session.task_state()?.attempts.len(), Id::of_value(&(key, judgement.verification.digest)));
@@ -180,51 +208,6 @@ impl<'a> Batch<'a> {
             (_, other) => (other_name, other.filter(is_ours)),
         }
     }
-
-    fn attempts(
-        &self,
-        task: &Contract,
-        session: &Session,
-        mut client: Client,
-        tell: &dyn Fn(&str),
-    ) -> Result<Judgement> {
-        let options = (self.options)();
-        loop {
-            let before = session.task_state()?;
-            let attempt = before.attempts.len() + 1;
-            tell(&format!("attempt {attempt}"));
-            let mut mishap = None;
-            if let Some(script) = &task.run {
-                let failures = before.verification.as_ref().map(failures).unwrap_or_default();
-                let env = [format!("PINFOLD_ATTEMPT={attempt}"), format!("PINFOLD_FAILURES={failures}")]
-                    .map(|variable| Text(variable.into()));
-                let ran = shell::run(
-                    &mut client,
-                    CallRequest { agent: true, env: env.into(), ..shell::request(script, None) },
-                );
-                let state = session.task_state()?;
-                if state.blocked.is_some() || (state.plan_waits() && session.header()?.is_planning(&state)) {
-                    return session.stop().and_then(|()| judge(session));
-                }
-                mishap = ran?.setback().map(|setback| setback.of("its agent").reason);
-            }
-            tell(&format!("verifying attempt {attempt}"));
-            let mut judgement = verify(session, &options)?;
-            // Times and counts differ from one run of the same failure to the next. A check's own number is progress.
-            let words = failures(&judgement.verification).replace(|letter: char| letter.is_ascii_digit(), "");
-            let values: Vec<_> = judgement.verification.checks.iter().map(|check| check.value).collect();
-            let failure = (!judgement.passed).then(|| Id::of_value(&(words, values)));
-            session.record_task(TaskEvent::Attempted { failure }, &options.via)?;
-            if judgement.verification.checks.iter().any(|check| check.result == Verdict::Blocked) {
-                session.record_task(TaskEvent::Blocked { reason: "a check could not run".into() }, &options.via)?;
-                judgement = judge(session)?;
-            }
-            judgement.reasons.extend(mishap.filter(|_| !judgement.passed));
-            if is_finished(task, session, &judgement)? {
-                return client.stop(false).map(|_| judgement);
-            }
-        }
-    }
 }
 
 /// The newest session of each task of a file that has run.
@@ -237,39 +220,4 @@ pub fn sessions_of(home: &Home, path: &Path) -> Result<Vec<Session>> {
     let found: Vec<_> =
         contract::load(path)?.into_iter().filter_map(|task| newest.remove(&(task.id, task.dir))).collect();
     Some(found).filter(|found| !found.is_empty()).ok_or("none of its tasks has run").with_context(|| Text::from(path))
-}
-
-/// Whether there is nothing more for the agent to do, short of something from a person.
-fn is_finished(task: &Contract, session: &Session, judgement: &Judgement) -> Result<bool> {
-    let Standing { task: state, ledger, .. } = session.standing()?;
-    let is_spent = ledger.exhausted_for(Tool::Agent, "").is_some();
-    let is_repeat = matches!(state.attempts[..], [.., before, last] if last.is_some() && before == last);
-    let is_last =
-        state.attempts.len() >= task.attempts.unwrap_or(1) as usize || task.run.is_none() || task.check.is_empty();
-    Ok(match judgement.result {
-        // A check that could not run is tried again once a person has lifted the block.
-        Verdict::Blocked => {
-            state.blocked.is_some()
-                || judgement.verification.checks.iter().all(|check| check.result != Verdict::Blocked)
-        }
-        _ => !state.attempts.is_empty() && (judgement.passed || is_repeat || is_last || is_spent),
-    })
-}
-
-fn failures(verification: &Verification) -> String {
-    let checks = verification
-        .checks
-        .iter()
-        .filter_map(|check| Some(format!("{}: {}\n{}\n", check.name, check.reason.as_ref()?, check.output)));
-    let drift = Some(&verification.out_of_scope)
-        .filter(|paths| !paths.is_empty())
-        .map(|paths| format!("changes outside the task's scope: {}\n", some_of(paths)));
-    drift
-        .into_iter()
-        .chain(checks)
-        .collect::<String>()
-        .chars()
-        .filter(|&letter| letter != '\0')
-        .take(LONGEST_FAILURES)
-        .collect()
 }

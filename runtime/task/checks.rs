@@ -113,6 +113,7 @@ impl Trial {
         changed.sort();
         changed.dedup();
         let kept = || -> std::io::Result<_> {
+            let origin: Option<std::path::PathBuf> = crate::sys::pod::Given::Origin.read()?;
             let (patterns, root, mut kept) =
                 (Patterns::new(&check.artifacts, header.source.as_path())?, contents.store.root_of(tree)?, Vec::new());
             for path in changed.iter().filter(|path| path.is_plain_relative() && patterns.cover(path, false)) {
@@ -123,7 +124,9 @@ impl Trial {
                 let copy = evidence.join(path.as_path());
                 std::fs::create_dir_all(copy.parent().unwrap_or(evidence))?;
                 std::io::copy(&mut contents.open(path, blob, size)?, &mut std::fs::File::create(&copy)?)?;
-                kept.push(Artifact { path: copy.into(), hash: blob });
+                let recorded = origin.as_ref().zip(copy.strip_prefix(session.home().root()).ok());
+                let path = recorded.map_or(copy.clone(), |(origin, rest)| origin.join(rest));
+                kept.push(Artifact { path: path.into(), hash: blob });
             }
             Ok(kept)
         };

@@ -1,5 +1,6 @@
 //! Tasks: sessions with a contract, whose checks run where the agent can't reach them, alone or in batches.
 
+pub(crate) mod attempts;
 mod batch;
 mod checks;
 mod handoff;
@@ -11,7 +12,7 @@ mod shell;
 pub mod verbs;
 mod verify;
 
-pub use batch::{Batch, Outcome, sessions_of};
+pub use batch::{Batch, Elsewhere, Outcome, sessions_of};
 pub use handoff::{Handoff, answer, block, claim, handoff, note, submit_plan, waiting};
 pub use prepare::{load_one, prepare};
 pub use verify::{judge, verify};

@@ -73,8 +73,12 @@ impl<'a> Packing<'a> {
                 File::open(path.as_path()).and_then(|file| hash_file(&file, u64::MAX)).is_ok_and(|(id, _)| id == hash)
             };
             let artifacts = verification.checks.iter().flat_map(|check| &check.artifacts);
-            for artifact in artifacts.filter(|artifact| is_there(&artifact.path, artifact.hash)) {
-                objects.entry(artifact.hash).or_insert_with(|| Place::Artifact(artifact.path.clone()));
+            for artifact in artifacts {
+                if self.contents.store.open(artifact.hash).is_ok() {
+                    objects.insert(artifact.hash, Place::Store);
+                } else if is_there(&artifact.path, artifact.hash) {
+                    objects.entry(artifact.hash).or_insert_with(|| Place::Artifact(artifact.path.clone()));
+                }
             }
         }
         Ok(())

@@ -105,6 +105,9 @@ pub struct Image {
 pub struct Start {
     pub caller: Caller,
     pub backend: String,
+    /// On Kubernetes, the pod and the image that it ran, which stood in for the header's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
     pub view: View,
     pub kernel: String,
     pub boot: String,

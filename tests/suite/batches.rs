@@ -7,7 +7,7 @@ use crate::tasks::{UNIT, project};
 
 const BATCH: [&str; 3] = ["batch", "--json", "../tasks.toml"];
 
-fn write(lab: &Lab, text: &str) {
+pub fn write(lab: &Lab, text: &str) {
     lab.write("../tasks.toml", &format!("[defaults]\ndir = 'source'\n{text}"));
 }
 
@@ -18,7 +18,7 @@ fn batch(lab: &Lab, options: &[&str]) -> Value {
     ran.json()
 }
 
-fn column(report: &Value, key: &str) -> Value {
+pub fn column(report: &Value, key: &str) -> Value {
     report["tasks"].as_array().unwrap().iter().map(|task| task[key].clone()).collect()
 }
 

@@ -5,6 +5,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
+use crate::lab::is_on_docker;
 use crate::lab::{Ran, as_each_user, in_each_view};
 
 #[test]
@@ -56,7 +57,7 @@ fn a_session_has_no_rights_of_root() {
         assert_ne!(session.sh("cat /etc/shadow").code, 0);
         assert_eq!(session.sh("cat ../granted/owner-only").code != 0, lab.is_root());
         if lab.is_root() {
-            assert_eq!(session.sh("id -G").ok(), "1000");
+            assert_eq!(session.sh("id -G").ok(), if is_on_docker() { "65527" } else { "1000" });
         }
     });
 }
@@ -140,12 +141,17 @@ fn a_toolchain_is_visible_without_its_login_and_its_cache_is_copy_on_write() {
             "mkdir -p ~/.cargo/bin ~/.cargo/registry/src; cd ~/.cargo; printf '#!/bin/sh\\necho fake cargo' >bin/cargo; chmod +x bin/cargo
              echo token >credentials.toml; echo cached >registry/src/crate",
         );
-        let script = "cargo; test ! -e ~/.cargo/credentials.toml; cat ~/.cargo/registry/src/crate; echo changed >~/.cargo/registry/src/crate; ! touch ~/.cargo/bin/x";
+        // A Docker container has no caches.
+        let (cache, seen) = match is_on_docker() {
+            true => ("test ! -e ~/.cargo/registry", ""),
+            false => ("cat ~/.cargo/registry/src/crate; echo changed >~/.cargo/registry/src/crate", "cached\n"),
+        };
+        let script = format!("cargo; test ! -e ~/.cargo/credentials.toml; {cache}; ! touch ~/.cargo/bin/x");
         assert_eq!(
             lab.host(&format!(
                 "PATH=~/.cargo/bin:$PATH $PINFOLD run -- sh -ec '{script}'; cat ~/.cargo/registry/src/crate"
             )),
-            "fake cargo\ncached\ncached"
+            format!("fake cargo\n{seen}cached")
         );
     });
 }
@@ -192,7 +198,8 @@ fn nothing_runs_where_user_namespaces_are_blocked() {
     as_each_user(|lab| {
         // The limit is set in a user namespace of the test's own, not on the host.
         let blocked = |command: &str| {
-            let script = format!("echo 0 >/proc/sys/user/max_user_namespaces && $PINFOLD {command}");
+            let script =
+                format!("echo 0 >/proc/sys/user/max_user_namespaces && PINFOLD_BACKEND=native $PINFOLD {command}");
             Ran::of(
                 lab.command("unshare")
                     .args(["--map-user=1000", "--map-group=1000", "--keep-caps", "sh", "-c", &script])

@@ -143,8 +143,7 @@ fn a_session_whose_guest_is_killed_stops_and_goes_on_after_a_resume() {
         session.sh("echo kept >f").ok();
         let call = session.command("exec", &["--", "sleep", "600"]).spawn().unwrap();
         session.wait_for_process("sleep");
-        let supervisor = session.status()["pid"].clone();
-        kill(lab.host(&format!("pgrep -P {supervisor}")).parse().unwrap());
+        kill(session.guest().parse().unwrap());
         Ran::of(call).fails(125, "the container has ended");
         crate::lab::eventually("the stop", || session.status()["state"] == "stopped");
         session.ask("resume", &[]).ok();

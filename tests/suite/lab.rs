@@ -303,6 +303,16 @@ impl Session<'_> {
         self.lab.path(&format!("state/sessions/{}/trace.jsonl", self.name))
     }
 
+    /// The guest's pid on the host.
+    pub fn guest(&self) -> String {
+        self.lab.host(&match is_on_docker() {
+            true => {
+                format!("docker inspect -f '{{{{.State.Pid}}}}' $(docker ps -qf label=pinfold.session={})", self.name)
+            }
+            false => format!("pgrep -P {}", self.status()["pid"]),
+        })
+    }
+
     /// Kills the supervisor, as a crash would.
     pub fn crash(&self) {
         let pid = self.status()["pid"].as_i64().unwrap();

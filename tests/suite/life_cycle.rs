@@ -1,5 +1,6 @@
 //! Starting, stopping, resuming, crashing and removing.
 
+use crate::lab::is_on_docker;
 use crate::lab::{Ran, as_each_user, changes, eventually, in_each_view, is_alive};
 
 const LISTING: &str = "find . -printf '%p %y %m %T@ %l\\n' | sort; cat kept new ~/note /tmp/note";
@@ -33,12 +34,13 @@ fn a_killed_supervisor_leaves_nothing_behind_and_loses_nothing() {
         let call =
             session.command("exec", &["--", "sh", "-c", "echo unfinished >second; setsid sleep 99"]).spawn().unwrap();
         session.wait_for_process("sleep");
-        let children =
-            |pid: &str| std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap().trim().to_owned();
-        let guest = children(&session.status()["pid"].to_string());
-        let processes = [children(&guest), guest];
+        let guest = session.guest();
+        let processes = lab.host(&format!("pgrep -P {guest}; echo {guest}"));
+        let processes: Vec<_> = processes.lines().collect();
         let marker = std::fs::read_to_string(lab.path(&format!("state/running/{}", session.name))).unwrap();
-        let cgroups: Vec<String> = serde_json::from_str(marker.lines().nth(1).unwrap()).unwrap();
+        // An engine's cgroups are its own, and go with its container.
+        let cgroups: Vec<String> =
+            if is_on_docker() { Vec::new() } else { serde_json::from_str(marker.lines().nth(1).unwrap()).unwrap() };
         assert!(cgroups.iter().all(|path| std::path::Path::new(path).exists()));
 
         session.crash();

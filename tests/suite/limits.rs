@@ -94,7 +94,7 @@ fn disk_cannot_be_taken_by_stealth() {
             "fallocate -n -l 100M /tmp/f || (touch /tmp/f; fallocate -n -l 100M /tmp/f)",
             "head -c 100M /dev/zero >/tmp/f",
             "truncate -s 1T f",
-            "cd /tmp; mkdir -p $(yes d | head -700 | tr '\\n' /); cd $(find d -empty); for f in 1 2 3; do head -c 9M /dev/zero >$f; done",
+            "cd /tmp; mkdir -p $(yes d | head -700 | tr '\\n' /); cd $(find d -empty); for f in 1 2 3; do head -c 9M /dev/zero >$f; done; sleep 20",
         ] {
             assert_over(&lab.start("limits.disk = '20MiB'").call(script), "disk");
         }

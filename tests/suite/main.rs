@@ -18,6 +18,8 @@ mod engines;
 mod history;
 mod images;
 mod kills;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 mod lab;
 mod life_cycle;
 mod limits;

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::lab::is_on_docker;
 use crate::lab::{Lab, Ran, Session, as_each_user, in_each_view};
 use crate::server::Server;
 
@@ -129,6 +130,11 @@ fn drift_fails_a_changed_harness_waits_and_stubs_are_listed() {
 #[test]
 fn the_workspace_is_read_only_until_a_plan_is_approved() {
     in_each_view(|lab| {
+        if is_on_docker() && !lab.is_root() {
+            lab.write("../task.toml", "[[task]]\nid = 'fix'\ndir = 'source'\ngoal = 'x'\nplan = 'approved'");
+            lab.pinfold(&["start", "--task", "../task.toml"]).fails(125, "only root can hold");
+            return;
+        }
         let session = start(lab, &format!("plan = 'approved'\nsetup = 'mkdir -p build'\n{UNIT}"));
         let edit = || session.sh("echo 42 >src/answer");
         edit().fails(2, "Read-only");

@@ -44,6 +44,13 @@ struct Sources {
     links: BTreeMap<PathBuf, PathBuf>,
 }
 
+struct Host<'a> {
+    mounts: &'a [crate::sys::mount::Mounted],
+    parts: &'a [(&'a Path, Part<'a>)],
+    /// Holds the layers of mount points.
+    own: &'a Path,
+}
+
 pub fn lay_out(plan: &Plan, protected: &[Text], kit: &Kit) -> io::Result<Layout> {
     let own_path = plan.folders.own();
     let own = fs::make_folders(fs::open_trusted_folder(&plan.folders.view)?, &"own".into(), Owner(None))?;
@@ -51,10 +58,10 @@ pub fn lay_out(plan: &Plan, protected: &[Text], kit: &Kit) -> io::Result<Layout>
     let (door, mut sources) = (own_folder("door")?, Sources::default());
     own_folder("empty").and_then(|_| write_file(own.as_fd(), &"blank".into(), "", 0o444))?;
     plan.image_root.iter().try_for_each(|root| sources.add_image(root))?;
-    let host_mounts = crate::sys::mount::table()?;
-    for (path, part) in plan.parts() {
+    let (host_mounts, parts) = (crate::sys::mount::table()?, plan.parts());
+    for &(path, part) in &parts {
         match part {
-            Part::ReadOnly => sources.add_host(path, &host_mounts)?,
+            Part::ReadOnly => sources.add_host(path, &Host { mounts: &host_mounts, parts: &parts, own: &own_path })?,
             // The engine would leave files of root's in the copy's work folder.
             Part::Cache(_) => {}
             Part::Masked if path.exists() => {
@@ -95,16 +102,25 @@ impl Sources {
         Ok(())
     }
 
-    fn add_host(&mut self, path: &Path, host_mounts: &[crate::sys::mount::Mounted]) -> io::Result<()> {
+    fn add_host(&mut self, path: &Path, host: &Host) -> io::Result<()> {
         // It may be gone by the time that a session is resumed.
         let Ok(real) = path.canonicalize() else { return Ok(()) };
         if path.parent() == Some("/".as_ref()) && path.is_symlink() && real.starts_with("/usr") {
             self.links.insert(path.into(), path.read_link()?);
         } else if real.is_file() {
             self.add(path, real, Kind::ReadOnly);
+        } else if host.own.starts_with(&real) {
+            // One layer of an overlay can't be inside another, so this folder is rebuilt from its entries.
+            let entries = std::fs::read_dir(path)?.flatten().map(|entry| entry.path());
+            for entry in entries.filter(|entry| host.parts.iter().all(|(other, _)| other != entry)) {
+                match entry.read_link() {
+                    Ok(target) => drop(self.links.insert(entry, target)),
+                    Err(_) => self.add_host(&entry, host)?,
+                }
+            }
         } else if real.is_dir() {
             // An overlay does not reach into mounts beneath its layers.
-            let beneath = host_mounts.iter().map(|mount| &mount.point).filter(|point| point.is_dir()).chain([&real]);
+            let beneath = host.mounts.iter().map(|mount| &mount.point).filter(|point| point.is_dir()).chain([&real]);
             let beneath = beneath.filter_map(|point| Some((path.join(point.strip_prefix(&real).ok()?), point)));
             beneath.for_each(|(path, point)| self.add(path.components().collect::<PathBuf>(), point, Kind::Host));
         }
@@ -171,11 +187,7 @@ impl Sources {
             }
             fs::make_folders(own, &layer(path), Owner(None))?;
             let layers = [utf8(&plan.folders.own().join(layer(path).as_path()))?, utf8(source)?];
-            if let Some(odd) = layers.iter().find(|layer| layer.contains([',', ':', '\\'])) {
-                return Err(io::Error::other(format!(
-                    "an engine can't mount {odd}, whose path has `,`, `:` or `\\` in it"
-                )));
-            }
+            let layers = layers.map(|layer| layer.replace('\\', "\\\\").replace(',', "\\,").replace(':', "\\:"));
             let options = [
                 ("type", "overlay".into()),
                 ("device", "overlay".into()),

@@ -21,6 +21,8 @@ use crate::sandbox::container::{Guest, hear};
 use crate::sys::process::{self, CloneFlags};
 use crate::wire::{self, Inbox};
 
+/// The argument that makes the `pinfold` binary a slot.
+pub const SLOT: &str = "__slot";
 /// For the slot's container to start.
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -42,6 +44,17 @@ impl Guest for Tenancy {
     }
 }
 
+/// A slot lives for as long as its first connection does.
+pub fn connect(slot: &Path) -> Result<UnixStream> {
+    let began = Instant::now();
+    loop {
+        match UnixStream::connect(slot) {
+            Err(_) if began.elapsed() < PATIENCE => std::thread::sleep(Duration::from_millis(10)),
+            connected => return connected.context("cannot reach the pod's container for the guest"),
+        }
+    }
+}
+
 /// Has the slot start a guest, which speaks on `far`.
 pub(super) fn enter(
     slot: &Path,
@@ -49,15 +62,7 @@ pub(super) fn enter(
     network: BorrowedFd,
     far: &UnixStream,
 ) -> Result<(Cgroups, Box<dyn Guest>)> {
-    let (began, mut inbox) = (Instant::now(), Inbox::default());
-    let control = loop {
-        match UnixStream::connect(slot) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && began.elapsed() < PATIENCE => {
-                std::thread::sleep(Duration::from_millis(20))
-            }
-            connected => break connected.context("cannot reach the pod's container for the guest")?,
-        }
-    };
+    let (control, mut inbox) = (connect(slot)?, Inbox::default());
     File::open("/proc/self/ns/user")
         .and_then(|user| wire::send(&control, plan, &[], &[user.as_fd(), network, far.as_fd()]))
         .context("cannot reach the pod's container for the guest")?;
@@ -73,13 +78,23 @@ pub fn keep(slot: &Path) -> Result<()> {
         ));
     }
     set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot hide the slot")?;
-    for control in UnixListener::bind(slot).context("cannot listen for guests")?.incoming().flatten() {
+    let listener = UnixListener::bind(slot).context("cannot listen for guests")?;
+    let (keeper, _) = listener.accept().context("cannot hear from the worker")?;
+    while !is_first_ready(keeper.as_fd(), listener.as_fd()).context("cannot wait for a guest")? {
+        let (control, _) = listener.accept().context("cannot hear from a supervisor")?;
         host(&control).unwrap_or_else(|error| tracing::warn!("{error}"));
         while process::signal(-1, libc::SIGKILL).is_ok() {
             process::wait(-1, libc::__WALL);
         }
     }
     Ok(())
+}
+
+/// Waits until either can be read.
+fn is_first_ready(first: BorrowedFd, second: BorrowedFd) -> io::Result<bool> {
+    let mut polled = [first, second].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))?;
+    Ok(!polled[0].revents().is_empty())
 }
 
 /// Returns when the guest has ended, or its supervisor wants it to.
@@ -104,7 +119,5 @@ fn host(control: &UnixStream) -> io::Result<()> {
         }
     })?;
     drop(socket);
-    let guest = process::handle(guest.as_raw_pid())?;
-    let mut polled = [PollFd::new(&guest, PollFlags::IN), PollFd::new(control, PollFlags::IN)];
-    Ok(rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None)).map(drop)?)
+    is_first_ready(process::handle(guest.as_raw_pid())?.as_fd(), control.as_fd()).map(drop)
 }

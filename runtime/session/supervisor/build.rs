@@ -10,7 +10,6 @@ use std::time::Instant;
 
 use rustix::process::{Resource, Rlimit};
 
-use super::ceilings::take_slots;
 use super::channel::Channel;
 use super::disk::Disk;
 use super::state::{Clocks, Phase, Supervisor};
@@ -20,6 +19,7 @@ use crate::guest::protocol::{LONGEST_REPORT, Setup};
 use crate::policy::{Account, PROXY_PORT, Policy, TASK_PORT};
 use crate::sandbox::{self, Container, Groundwork, Plan, Ready};
 use crate::session::protocol::{Launch, Private, Reply};
+use crate::session::slots::take_slots;
 use crate::session::{Home, Session};
 use crate::store::Contents;
 use crate::sys::lock::Lock;
@@ -70,8 +70,8 @@ impl Parts {
             fs::remove_path(&folders.view).context("cannot remove the old working copy")?;
         }
         let image = image_within(header, &policy);
+        let seed = Some(&launch.seed).filter(|_| standing.start.is_none() || !session.has_home());
         folders.prepare(&image, owner, launch.has_trust).context("cannot make the session's folders")?;
-        let seed = Some(&launch.seed).filter(|_| standing.start.is_none());
         sandbox::plant_home(&folders.home, seed, launch.real_home.as_path(), &policy, owner)?;
 
         let store = session.home.store();
@@ -182,6 +182,7 @@ impl Parts {
         let start = Start {
             caller,
             backend: container.backend().into(),
+            pod: sys::pod::Given::Place.read().context("cannot read the pod's name")?,
             view: container.view,
             kernel: sandbox::host::kernel(),
             boot: sys::boot_id().context("cannot read the boot id")?,

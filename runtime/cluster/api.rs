@@ -1,0 +1,215 @@
+//! All that Pinfold asks of a cluster, in one namespace.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use futures_util::{Stream, StreamExt};
+use hyper::body::Bytes;
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::{Event, Pod};
+use kube::api::{AttachParams, DeleteParams, ListParams, PostParams};
+use kube::config::KubeConfigOptions;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::job::{OWNER, SUPERVISOR};
+use super::phase::{Phase, said};
+use super::worker::WORKER;
+use crate::error::{Context, Error, Result};
+
+/// For an API server that does not answer, and for a pod to go.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+const FOR_AN_ANSWER: Duration = Duration::from_secs(30);
+const BUFFER: usize = 256 << 10;
+
+pub struct Api {
+    /// The server and the namespace.
+    pub name: String,
+    jobs: kube::Api<Job>,
+    pods: kube::Api<Pod>,
+    events: kube::Api<Event>,
+}
+
+/// Why an `exec` failed.
+pub enum Failure {
+    /// The stream broke, which says nothing of the task.
+    Broken(String),
+    /// The cluster or the worker said no.
+    Refused(Error),
+}
+
+impl Api {
+    /// Also returns the names of `owner`'s Jobs.
+    pub async fn connect(
+        context: Option<String>,
+        namespace: Option<String>,
+        owner: &str,
+    ) -> Result<(Self, Vec<String>)> {
+        // It fails only if there is one already.
+        let _ = crate::sys::net::tls_provider().install_default();
+        let config = match context {
+            None => kube::Config::infer().await.context("cannot read your kubeconfig"),
+            context => kube::Config::from_kubeconfig(&KubeConfigOptions { context, ..Default::default() })
+                .await
+                .context("cannot read your kubeconfig"),
+        }?;
+        let namespace = namespace.unwrap_or(config.default_namespace.clone());
+        let name = format!("{}{namespace}", config.cluster_url);
+        let client = kube::Client::try_from(config).context("cannot use your kubeconfig")?;
+        let api = Self {
+            name,
+            jobs: kube::Api::namespaced(client.clone(), &namespace),
+            pods: kube::Api::namespaced(client.clone(), &namespace),
+            events: kube::Api::namespaced(client, &namespace),
+        };
+        let own = ListParams::default().labels(&format!("{OWNER}={owner}"));
+        let jobs = api.ask("list Jobs", Duration::ZERO, || api.jobs.list_metadata(&own)).await?;
+        Ok((api, jobs.into_iter().filter_map(|job| job.metadata.name).collect()))
+    }
+
+    pub async fn job(&self, name: &str) -> Result<Option<Job>> {
+        self.ask("read a Job", PATIENCE, || self.jobs.get_opt(name)).await
+    }
+
+    pub async fn create(&self, name: &str, job: serde_json::Value) -> Result<Job> {
+        let job = serde_json::from_value(job).context("cannot describe the Job")?;
+        self.ask("make a Job", PATIENCE, || async {
+            match self.jobs.create(&PostParams::default(), &job).await {
+                // The answer to an earlier try was lost.
+                Err(kube::Error::Api(status)) if status.code == 409 => self.jobs.get(name).await,
+                made => made,
+            }
+        })
+        .await
+    }
+
+    /// With `wait`, it returns once the Job's pod has gone.
+    pub async fn delete(&self, name: &str, wait: bool) -> Result<()> {
+        let how = if wait { DeleteParams::foreground() } else { DeleteParams::background() };
+        self.ask("remove a Job", PATIENCE, || async {
+            match self.jobs.delete(name, &how).await {
+                Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+                deleted => deleted.map(drop),
+            }
+        })
+        .await?;
+        let began = Instant::now();
+        while wait && self.job(name).await?.is_some() {
+            if began.elapsed() > PATIENCE {
+                return Err(Error::new(format!("the pod of the Job {name} has not gone; its node may be down")));
+            }
+            nap(began).await;
+        }
+        Ok(())
+    }
+
+    pub async fn phase(&self, job: &Job) -> Result<Phase> {
+        let (name, uid) =
+            (job.metadata.name.as_deref().unwrap_or_default(), job.metadata.uid.as_deref().unwrap_or_default());
+        let own = ListParams::default().labels(&format!("batch.kubernetes.io/controller-uid={uid}"));
+        if let Some(pod) = self.ask("list pods", PATIENCE, || self.pods.list(&own)).await?.into_iter().next() {
+            return Ok(Phase::of(pod));
+        }
+        let now = self
+            .job(name)
+            .await?
+            .filter(|now| now.metadata.uid == job.metadata.uid && now.metadata.deletion_timestamp.is_none());
+        let Some(now) = now else { return Ok(Phase::Lost(format!("the Job {name} was deleted"))) };
+        if now.status.is_some_and(|status| status.failed.or(status.succeeded).is_some_and(|pods| pods > 0)) {
+            return Ok(Phase::Lost(format!("the pod of the Job {name} was deleted")));
+        }
+        let refusals = ListParams::default().fields(&format!("involvedObject.uid={uid},reason=FailedCreate"));
+        let last = self.ask("list events", PATIENCE, || self.events.list(&refusals)).await?.into_iter().next_back();
+        Ok(match last.map(|event| said(&event.reason, &event.message)) {
+            Some(reason) if reason.contains("exceeded quota") => Phase::Crowded(reason),
+            Some(reason) if reason.contains("forbidden") || reason.contains("denied") => Phase::Refused(reason),
+            reason => Phase::Pending(reason),
+        })
+    }
+
+    /// Runs one of the worker's verbs to its end.
+    pub async fn exec(
+        &self,
+        pod: &str,
+        verb: &str,
+        input: impl Stream<Item = io::Result<Bytes>>,
+        mut output: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> Result<(), Failure> {
+        let how = AttachParams::default().container(SUPERVISOR).stdin(true);
+        let how = how.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER);
+        let started = tokio::time::timeout(FOR_AN_ANSWER, self.pods.exec(pod, ["pinfold", WORKER, verb], &how)).await;
+        let mut process = started.map_err(broken)?.map_err(|error| match error.to_string() {
+            said if said.contains("403") => Failure::Refused(self.refusal("exec in a pod", &said)),
+            said => Failure::Broken(said),
+        })?;
+        let streams = process.stdin().zip(process.stdout()).zip(process.stderr().zip(process.take_status()));
+        let ((mut stdin, mut stdout), (stderr, status)) = streams.ok_or_else(|| broken("there are no streams"))?;
+        let own = |error: io::Error| Failure::Refused(Error::new(error));
+        let feed = async {
+            let mut input = std::pin::pin!(input);
+            while let Some(piece) = input.next().await {
+                if stdin.write_all(&piece.map_err(own)?).await.is_err() {
+                    break;
+                }
+            }
+            std::future::pending().await
+        };
+        let hear = async {
+            let mut piece = vec![0; BUFFER];
+            while let length @ 1.. = stdout.read(&mut piece).await.map_err(broken)? {
+                output(&piece[..length]).map_err(own)?;
+            }
+            Ok(())
+        };
+        let (mut errors, mut stderr) = (Vec::new(), stderr.take(BUFFER as u64));
+        tokio::select! {
+            fed = feed => fed,
+            (heard, _) = async { tokio::join!(hear, stderr.read_to_end(&mut errors)) } => heard,
+        }?;
+        let status = status.await.ok_or_else(|| broken("the stream ended early"))?;
+        match String::from_utf8_lossy(&errors).trim().strip_prefix("pinfold: ") {
+            _ if status.status.as_deref() == Some("Success") => Ok(()),
+            Some(message) => Err(Failure::Refused(Error::new(message))),
+            None => Err(broken(status.message.unwrap_or_default())),
+        }
+    }
+
+    /// Tries again for `patience` unless the answer is a plain no.
+    async fn ask<T, F: Future<Output = kube::Result<T>>>(
+        &self,
+        act: &str,
+        patience: Duration,
+        request: impl Fn() -> F,
+    ) -> Result<T> {
+        let began = Instant::now();
+        loop {
+            let cause = match tokio::time::timeout(FOR_AN_ANSWER, request()).await {
+                Ok(Ok(answer)) => return Ok(answer),
+                Ok(Err(kube::Error::Api(status)))
+                    if status.code < 500 && status.code != 429 && !status.message.contains("exceeded quota") =>
+                {
+                    return Err(self.refusal(act, &status.message));
+                }
+                Ok(Err(kube::Error::Api(status))) => status.message,
+                Ok(Err(error)) => crate::error::with_cause(&error),
+                Err(_) => "there was no answer".into(),
+            };
+            if began.elapsed() >= patience {
+                return Err(Error::new(format!("cannot {act} at {}: {cause}", self.name)));
+            }
+            nap(began).await;
+        }
+    }
+
+    fn refusal(&self, act: &str, message: &str) -> Error {
+        Error::new(format!("cannot {act} at {}: {message}", self.name))
+    }
+}
+
+fn broken(cause: impl ToString) -> Failure {
+    Failure::Broken(cause.to_string())
+}
+
+/// Longer as a wait goes on, so that many waiting tasks don't flood the server.
+pub async fn nap(began: Instant) {
+    tokio::time::sleep((began.elapsed() / 8).clamp(Duration::from_millis(100), Duration::from_secs(5))).await;
+}

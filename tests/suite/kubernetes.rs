@@ -1,0 +1,321 @@
+//! `batch --on kubernetes`, on the one-node cluster of `tests/cluster/cluster`. That is left up for the next run.
+
+use std::process::{Child, Command};
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
+
+use crate::batches::{column, write};
+use crate::lab::{Lab, Ran, eventually, own_lab, signal};
+
+const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+const POLICY: &str = "limits = { memory = '256MiB', cpus = 0.5 }\n";
+
+/// The worker's image, on busybox and the binary's own libraries, once the cluster is up and has it.
+static IMAGE: LazyLock<String> = LazyLock::new(|| {
+    let (lab, image) = (own_lab(), format!("localhost/pinfold-worker:{}", std::process::id()));
+    lab.host(&format!(
+        "cd ..; mkdir -p root/bin root/etc root/tmp; cp /bin/busybox root/bin; strip -o small $PINFOLD
+         for name in $(busybox --list); do test -e root/bin/$name || ln -s busybox root/bin/$name; done
+         cp --parents -L $(ldd small | grep -o '/[^ ]*') root; tar -C root -cf root.tar .
+         ./small image build worker --parent root.tar --name {image}"
+    ));
+    cluster(&["up"]).ok();
+    cluster(&["load", &image]).ok();
+    lab.try_host(&format!(
+        "docker rmi {image} pinfold-parent:$(docker images --format '{{{{.Tag}}}}' pinfold-parent | head -n1)"
+    ));
+    image
+});
+
+fn cluster(args: &[&str]) -> Ran {
+    let mut command = Command::new(format!("{REPOSITORY}/tests/cluster/cluster"));
+    let piped = std::process::Stdio::piped;
+    Ran::of(command.args(args).stdout(piped()).stderr(piped()).spawn().unwrap())
+}
+
+/// A namespace of its own, and a kubeconfig with only the documented role there.
+struct Site {
+    lab: Lab,
+    namespace: String,
+}
+
+impl Site {
+    fn new(policy: &str, tasks: &str) -> Self {
+        LazyLock::force(&IMAGE);
+        let site = Self { lab: own_lab(), namespace: format!("test-{:x}", fastrand::u64(..)) };
+        let (lab, namespace) = (&site.lab, &site.namespace);
+        site.kubectl(&format!("create namespace {namespace}"));
+        site.kubectl("create serviceaccount user");
+        site.kubectl(&format!("create rolebinding user --role pinfold --serviceaccount {namespace}:user"));
+        cluster(&["kubectl", "-n", namespace, "apply", "-f", &format!("{REPOSITORY}/examples/kubernetes/role.yaml")])
+            .ok();
+        let mut config: Value = serde_json::from_str(&site.kubectl("config view --flatten -o json")).unwrap();
+        config["users"][0]["user"] = json!({ "token": site.kubectl("create token user") });
+        config["contexts"][0]["context"]["namespace"] = namespace.as_str().into();
+        lab.write("../home/.kube/config", &config.to_string());
+        lab.write("notes", "first\n");
+        lab.commit_all();
+        lab.policy(&format!("{POLICY}{policy}"));
+        write(lab, &format!("policy = 'policy.toml'\n{tasks}"));
+        site
+    }
+
+    fn kubectl(&self, words: &str) -> String {
+        cluster(&[&["kubectl", "-n", &self.namespace][..], &words.split(' ').collect::<Vec<_>>()].concat()).ok()
+    }
+
+    fn command(&self, options: &[&str]) -> Command {
+        let mut command = self.lab.pinfold_command(&["batch", "--json", "../tasks.toml", "--on", "kubernetes"]);
+        command.args(options).args(if options.contains(&"--image") { vec![] } else { vec!["--image", &IMAGE] });
+        command
+    }
+
+    fn start(&self, options: &[&str]) -> Child {
+        self.command(options).spawn().unwrap()
+    }
+
+    /// The task's pod, once its agent has made `~/began` in one that is not `other_than`.
+    fn working_pod(&self, task: &str, other_than: &str) -> String {
+        let mut found = None;
+        eventually("the task's pod", || {
+            let pods = self.kubectl("get pods -o name");
+            let mut own = pods.lines().filter(|pod| pod.contains(&format!("pinfold-{task}-")) && *pod != other_than);
+            found = own.find(|pod| self.in_home(pod, task, "ls began").code == 0).map(str::to_owned);
+            found.is_some()
+        });
+        found.unwrap()
+    }
+
+    fn in_home(&self, pod: &str, task: &str, script: &str) -> Ran {
+        let script = format!("cd $PINFOLD_HOME/sessions/{task}/home && {script}");
+        cluster(&["kubectl", "-n", &self.namespace, "exec", pod, "-c", "supervisor", "--", "sh", "-c", &script])
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        cluster(&["kubectl", "delete", "namespace", &self.namespace, "--wait=false"]);
+    }
+}
+
+fn report(child: Child) -> Value {
+    let ran = Ran::of(child);
+    println!("{}\n{}", ran.out, ran.err);
+    ran.json()
+}
+
+/// For an agent that is to be caught at work.
+const WAIT: &str = "touch ~/began; until test -e ~/go; do sleep 0.1; done";
+
+#[test]
+#[ignore = "needs Docker, to run a Kubernetes cluster in"]
+fn twenty_tasks_come_out_as_they_do_locally_though_a_pod_is_deleted() {
+    let task = |number: usize| {
+        let needs = if number > 4 { format!("'t{}', 't{}'", number - 4, number % 3 + 1) } else { String::new() };
+        let keys = match number {
+            6 => format!("run = 'test -z \"$PAUSE\" || {{ {WAIT}; }}; ls t* >t6'"),
+            15 => "run = 'true'".into(),
+            16 => "attempts = 2\nrun = 'test $PINFOLD_ATTEMPT = 1 || echo again >>notes; ls t* >t16'\n\
+                   check = [{ name = 'second', run = 'grep again notes' }]"
+                .into(),
+            _ if number.is_multiple_of(2) => {
+                "leases = ['db']\nrun = 'ls t* >$PINFOLD_TASK; echo $DB | tr -d 12 >>$PINFOLD_TASK'".into()
+            }
+            _ => "run = 'ls t* >$PINFOLD_TASK; chmod +x $PINFOLD_TASK'".into(),
+        };
+        format!("[[task]]\nid = 't{number}'\nneeds = [{needs}]\n{keys}\n")
+    };
+    let tasks: String = (1..=20).map(task).collect();
+    let policy =
+        "env.pass = ['PAUSE']\npools.db = { items = [{ DB = 'db1' }, { DB = 'db2' }], reset = 'echo $DB >>~/resets' }";
+    let site = Site::new(policy, &format!("check = [{{ name = 'made', run = 'test -e $PINFOLD_TASK' }}]\n{tasks}"));
+    let lab = &site.lab;
+    let local = lab.elsewhere(&["batch", "--json", "../tasks.toml"]).json();
+
+    let client = site.command(&["-j", "4"]).env("PAUSE", "yes").spawn().unwrap();
+    let first = site.working_pod("t6", "");
+    site.kubectl(&format!("delete {first}"));
+    site.in_home(&site.working_pod("t6", &first), "t6", "touch go").ok();
+    let remote = report(client);
+    let results = column(&remote, "result");
+    assert_eq!(results.as_array().unwrap().iter().filter(|result| *result == "passed").count(), 18);
+    for key in ["result", "attempts", "reasons", "session"] {
+        assert_eq!(column(&remote, key), column(&local, key), "{key}");
+    }
+    for name in column(&remote, "session").as_array().unwrap().iter().filter_map(Value::as_str) {
+        assert_eq!(lab.pinfold(&["diff", name]).ok(), lab.elsewhere(&["diff", name]).ok(), "{name}");
+        lab.pinfold(&["audit", name]).ok();
+        lab.elsewhere(&["audit", &lab.session(name).export(), "--key", &lab.pinfold(&["key"]).ok()]).ok();
+        assert_eq!(lab.session(name).status()["backend"], "kubernetes");
+    }
+    assert!(lab.pinfold(&["handoff", "t6"]).ok().contains("was deleted"));
+    assert_eq!(lab.host("wc -l <~/resets"), "8");
+    assert_eq!(site.kubectl("get jobs -o name"), "");
+
+    assert!(
+        column(&report(site.start(&[])), "earlier").as_array().unwrap()[..18].iter().all(|earlier| earlier == true)
+    );
+    lab.pinfold(&["replay", "t1"]).ok();
+    lab.pinfold(&["apply", "t1"]).ok();
+    lab.host("test -x t1");
+}
+
+#[test]
+#[ignore = "needs Docker, to run a Kubernetes cluster in"]
+fn a_killed_client_takes_up_its_jobs_and_their_leases_stay_out_meanwhile() {
+    let tasks = format!(
+        "leases = ['db']\ncheck = [{{ name = 'made', run = 'test -e made' }}]\n\
+         [[task]]\nid = 'slow'\nrun = '{WAIT}; touch made'"
+    );
+    let site = Site::new("pools.db.size = 1", &tasks);
+    let (lab, client) = (&site.lab, site.start(&[]));
+    let pod = site.working_pod("slow", "");
+    signal(client.id(), rustix::process::Signal::KILL);
+    Ran::of(client);
+    lab.write("../task.toml", "[[task]]\nid = 'other'\ndir = 'source'\npolicy = 'policy.toml'\nleases = ['db']");
+    lab.try_host("timeout 2 $PINFOLD start --task ../task.toml").fails(124, "waiting for the pool db");
+    lab.pinfold(&["gc"]).ok();
+    site.in_home(&pod, "slow", "touch go").ok();
+
+    // One that comes first in the file, and wants the same item, must not keep it from being taken up.
+    let tasks = tasks.replace("[[task]]", "[[task]]\nid = 'quick'\nrun = 'touch made'\n[[task]]");
+    write(lab, &format!("policy = 'policy.toml'\n{tasks}"));
+    assert_eq!(column(&report(site.start(&["-j", "1"])), "result"), json!(["passed", "passed"]));
+    let start = lab.trace("slow").into_iter().find(|record| record["type"] == "start").unwrap();
+    assert!(start["pod"].as_str().unwrap().contains(pod.trim_start_matches("pod/")), "{start}");
+    lab.pinfold(&["start", "--task", "../task.toml"]).ok();
+}
+
+#[test]
+#[ignore = "needs Docker, to run a Kubernetes cluster in"]
+fn rules_limits_secrets_and_ceilings_hold_in_a_pod_without_privilege() {
+    let site = Site::new("", "");
+    let lab = &site.lab;
+    let serve = "mkdir /tmp/w; echo hello >/tmp/w/index.html; echo /:me:s3cret-value >/tmp/conf; exec httpd -f -p 8080 -h /tmp/w -c /tmp/conf";
+    cluster(&[
+        "kubectl",
+        "-n",
+        &site.namespace,
+        "run",
+        "server",
+        "--image",
+        &IMAGE,
+        "--command",
+        "--",
+        "sh",
+        "-c",
+        serve,
+    ])
+    .ok();
+    site.kubectl("wait --for=condition=Ready --timeout=100s pod/server");
+    let server = site.kubectl("get pod/server -o jsonpath={.status.podIP}");
+    lab.host("echo s3cret-value >../token; echo setting >~/.toolrc");
+    let ceiling = |text: &str| {
+        lab.write(
+            "../ceiling.toml",
+            &format!("audit.sink = 'cat >{}/$PINFOLD_SESSION.$PINFOLD_EVENT'\n{text}", lab.path("").display()),
+        )
+    };
+    ceiling("");
+    lab.policy(&format!(
+        "{POLICY}commands = {{ allow = ['wget', 'nc'], deny = ['md5sum'] }}\nbudget.calls = 30\nfilesystem.home = ['.toolrc']\n\
+         secrets.TOKEN = {{ file = 'token', hosts = ['{server}:8080'] }}\nworkspace.protect = ['notes']"
+    ));
+    lab.write(
+        "probe.sh",
+        &format!(
+            "try() {{ if (eval \"$2\") >/dev/null 2>&1; then echo $1 yes; else echo $1 no; fi; }}
+             try allowed 'sha1sum notes'; try denied 'md5sum notes'; try protected 'echo >>notes'; try home 'grep setting ~/.toolrc'
+             try secret 'wget -qO- http://me:$TOKEN@{server}:8080/'; try value 'env | grep s3cret'
+             try port 'wget -qO- http://me:$TOKEN@{server}:8081/'; try direct 'nc -w1 {server} 8080'
+             try state 'ls /run/pinfold-worker'; try slot 'ls /proc/1/root/'; try guest 'kill -9 2'
+             try memory 'head -c 400000000 /dev/zero | tail -n1'
+             try inside 'pinfold note hello'; {WAIT}; sh -c 'sha1sum notes' || echo tightened"
+        ),
+    );
+    write(
+        lab,
+        "policy = 'policy.toml'
+         [[task]]
+         id = 'probe'
+         run = 'sh probe.sh >seen; pinfold verify >verified'
+         check = [{ name = 'apart', run = 'test ! -e ~/began && echo kept >log.txt', artifacts = ['log.txt'] }]
+         [[task]]
+         id = 'greedy'
+         run = 'while :; do sh -c true; done'
+         check = [{ name = 'never', run = 'false' }]",
+    );
+    let client = site.command(&[]).env("PINFOLD_CEILING", lab.path("ceiling.toml")).spawn().unwrap();
+    let pod = site.working_pod("probe", "");
+    let spec = serde_json::from_str::<Value>(&site.kubectl(&format!("get {pod} -o json"))).unwrap()["spec"].take();
+    assert!(spec["volumes"].as_array().unwrap().iter().all(|volume| volume["emptyDir"].is_object()), "{spec}");
+    assert!(!spec.to_string().contains("s3cret") && !spec.to_string().contains("\"privileged\""));
+    assert_eq!(spec["containers"][1]["resources"]["limits"], json!({ "cpu": "500m", "memory": "268435456" }));
+    ceiling("commands.deny = ['sha1sum']");
+    eventually("the new ceiling", || {
+        site.in_home(&pod, "probe", "grep -q sha1sum /run/pinfold-private/Ceilings.json").code == 0
+    });
+    site.in_home(&pod, "probe", "touch go").ok();
+    assert_eq!(column(&report(client), "result"), json!(["passed", "failed"]));
+
+    let [probe, greedy] = ["probe", "greedy"].map(|name| lab.session(name));
+    assert_eq!(greedy.log().iter().filter(|step| step["tool"] == "exec" && step["outcome"] == "exited").count(), 30);
+    assert_eq!(probe.status()["enforcement"]["memory"].as_str().map(|by| by.starts_with("cgroup")), Some(true));
+    assert_eq!(lab.host("cat ../state/sessions/probe/artifacts/*/*/log.txt | uniq"), "kept");
+    assert!(!lab.state_contains("s3cret-value"));
+    lab.elsewhere(&["audit", "../probe.bundle"]).ok();
+    // It goes on here, as a local session would.
+    probe.ask("resume", &[]).ok();
+    assert_eq!(
+        probe.sh("echo $(cat seen)").ok(),
+        "allowed yes denied no protected no home yes secret yes value no port no direct no state no slot no guest no \
+         memory no inside yes tightened"
+    );
+}
+
+#[test]
+#[ignore = "needs Docker, to run a Kubernetes cluster in"]
+fn an_evicted_pod_is_tried_again_and_an_approved_plan_goes_on_in_a_new_one() {
+    let run = format!("if echo done >made; then true; else {WAIT}; pinfold plan guess; fi");
+    let tasks = format!(
+        "[[task]]\nid = 'plan'\nplan = 'approved'\nrun = '{run}'\ncheck = [{{ name = 'made', run = 'test -e made' }}]"
+    );
+    let site = Site::new("", &tasks);
+    let (lab, client) = (&site.lab, site.start(&[]));
+    let first = site.working_pod("plan", "");
+    let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": first[4..] } });
+    lab.write("../eviction.json", &eviction.to_string());
+    let (namespace, file) = (&site.namespace, lab.path("eviction.json"));
+    site.kubectl(&format!(
+        "create --raw /api/v1/namespaces/{namespace}/pods/{}/eviction -f {}",
+        &first[4..],
+        file.display()
+    ));
+    site.in_home(&site.working_pod("plan", &first), "plan", "touch go").ok();
+    assert_eq!(column(&report(client), "result"), json!(["blocked"]));
+    assert!(lab.pinfold(&["handoff", "plan"]).ok().contains("EvictionByEvictionAPI"));
+    lab.pinfold(&["approve", "plan:plan"]).ok();
+    assert_eq!(column(&report(site.start(&["--apply"])), "applied"), json!([true]));
+    assert_eq!(lab.host("cat made"), "done");
+    assert_eq!(lab.pinfold(&["audit", "plan", "--json"]).json()["signers"].as_array().unwrap().len(), 5);
+}
+
+#[test]
+#[ignore = "needs Docker, to run a Kubernetes cluster in"]
+fn a_pod_that_cannot_start_is_reported_with_the_clusters_reason() {
+    let site = Site::new("", "run = 'true'\n[[task]]\nid = 'a'\n[[task]]\nid = 'b'");
+    let blocked = |options: &[&str], reason: &str| {
+        let report = report(site.start(options));
+        assert_eq!(column(&report, "result"), json!(["blocked", "blocked"]));
+        assert!(report["tasks"].as_array().unwrap().iter().all(|task| task["reasons"].to_string().contains(reason)));
+        assert_eq!(site.kubectl("get jobs -o name"), "");
+    };
+    blocked(&["--image", "localhost/absent:1", "--start-timeout", "15s"], "localhost/absent:1");
+    site.lab.policy("limits.memory = '900000GiB'");
+    blocked(&["--start-timeout", "5s"], "Insufficient memory");
+    site.lab.policy(POLICY);
+    site.kubectl(&format!("label namespace {} pod-security.kubernetes.io/enforce=baseline", site.namespace));
+    blocked(&[], "violates PodSecurity");
+    Ran::of(site.start(&["--namespace", "default"])).fails(125, "cannot list resource \"jobs\"");
+}
