@@ -226,12 +226,12 @@ fn rules_limits_secrets_and_ceilings_hold_in_a_pod_without_privilege() {
         "probe.sh",
         &format!(
             "try() {{ if (eval \"$2\") >/dev/null 2>&1; then echo $1 yes; else echo $1 no; fi; }}
-             try allowed 'sha1sum notes'; try denied 'md5sum notes'; try protected 'echo >>notes'; try home 'grep setting ~/.toolrc'
+             try allowed '/bin/sha1sum notes'; try denied '/bin/md5sum notes'; try protected 'echo >>notes'; try home 'grep setting ~/.toolrc'
              try secret 'wget -qO- http://me:$TOKEN@{server}:8080/'; try value 'env | grep s3cret'
              try port 'wget -qO- http://me:$TOKEN@{server}:8081/'; try direct 'nc -w1 {server} 8080'
              try state 'ls /run/pinfold-worker'; try slot 'ls /proc/1/root/'; try guest 'kill -9 2'
              try memory 'head -c 400000000 /dev/zero | tail -n1'
-             try inside 'pinfold note hello'; {WAIT}; sh -c 'sha1sum notes' || echo tightened"
+             try inside 'pinfold note hello'; {WAIT}; sh -c '/bin/sha1sum notes' || echo tightened"
         ),
     );
     write(
