@@ -96,10 +96,11 @@ pub async fn image_id(docker: &Docker, name: &str) -> Result<Option<String>> {
     }
 }
 
-/// Makes an image of a tar archive of a root file system.
-pub async fn import(docker: &Docker, name: &str, archive: impl Read + Send + 'static) -> Result<()> {
+/// Makes an image of a tar archive of a root file system. `changes` are lines of a Dockerfile.
+pub async fn import(docker: &Docker, name: &str, changes: String, archive: impl Read + Send + 'static) -> Result<()> {
     use futures_util::TryStreamExt;
-    let options = bollard::query_parameters::CreateImageOptionsBuilder::new().from_src("-").repo(name).build();
+    let options = bollard::query_parameters::CreateImageOptionsBuilder::new().from_src("-").repo(name);
+    let options = if changes.is_empty() { options } else { options.changes(vec![changes]) }.build();
     let replies = docker
         .create_image(Some(options), Some(bollard::body_try_stream(pieces(archive))), None)
         .try_collect::<Vec<_>>();

@@ -17,6 +17,8 @@ pub mod contract;
 mod egress;
 mod engine;
 pub mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod guest;
 mod http;
 pub mod image;

@@ -156,14 +156,21 @@ pub fn quote(word: &[u8]) -> String {
     if !shown.is_empty() && shown.chars().all(plain) { shown } else { format!("'{}'", shown.replace('\'', r"'\''")) }
 }
 
-/// An argv on one line for people to read, cut short if it is long.
+/// An argv on one line for people to read. A long one loses its middle, since agents put their own command last.
 pub fn command_line(argv: &[Text]) -> String {
     const LONGEST: usize = 300;
-    let words: Vec<_> = argv.iter().take(LONGEST).map(|word| quote(&word[..word.len().min(4 * LONGEST)])).collect();
-    let line = words.join(" ");
-    match line.char_indices().nth(LONGEST) {
-        Some((end, _)) => format!("{}…", &line[..end]),
-        None => line,
+    const HEAD: usize = 80;
+    let clip = |word: &Text| match word.len().checked_sub(8 * LONGEST) {
+        Some(middle) => quote(&[&word[..4 * LONGEST], &word[4 * LONGEST + middle..]].concat()),
+        None => quote(word),
+    };
+    let skipped = LONGEST..argv.len().saturating_sub(LONGEST);
+    let words: Vec<_> =
+        argv.iter().enumerate().filter(|(at, _)| !skipped.contains(at)).map(|(_, word)| clip(word)).collect();
+    let line: Vec<char> = words.join(" ").chars().collect();
+    match line.len().checked_sub(LONGEST) {
+        Some(extra @ 1..) => line[..HEAD].iter().chain(&['…']).chain(&line[HEAD + extra..]).collect(),
+        _ => line.into_iter().collect(),
     }
 }
 

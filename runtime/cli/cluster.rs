@@ -37,8 +37,13 @@ impl Args {
     #[cfg(feature = "kubernetes")]
     fn cluster(self, home: &Home, image: String) -> Result<Box<dyn Elsewhere>> {
         let start_within = self.start_timeout.map_or(std::time::Duration::from_secs(600), |span| span.0);
-        let options =
-            crate::cluster::ClusterOptions { image, context: self.context, namespace: self.namespace, start_within };
+        let options = crate::cluster::ClusterOptions {
+            image,
+            context: self.context,
+            namespace: self.namespace,
+            start_within,
+            telling: |line| super::output::note(line),
+        };
         Ok(Box::new(crate::cluster::Cluster::connect(home, options)?))
     }
 

@@ -43,7 +43,7 @@ pub fn ls(context: &Context, args: Args) -> Result<()> {
         let labels: Vec<_> = status.labels.iter().map(|(key, value)| one_line(&format!("{key}={value}"))).collect();
         vec![
             status.session,
-            name_of(status.state),
+            status.away.map_or(name_of(status.state), |_| "in a pod".into()),
             status.step.to_string(),
             Size(disk_bytes).to_string(),
             describe_time(&status.created),

@@ -2,7 +2,7 @@
 
 use super::output::{Out, note};
 use super::{Context, start};
-use crate::error::{Context as _, Result};
+use crate::error::{Context as _, Error, Result};
 use crate::mcp::{self, McpClient, Settings};
 use crate::policy::{Policy, Span};
 use crate::session::{StartOptions, Started};
@@ -34,13 +34,27 @@ pub fn mcp(context: &Context, args: Args) -> Result<()> {
         args.resume.then(|| args.start.name()).transpose()?.flatten().and_then(|name| context.home.existing(name));
     let Started { session, header, client } = match earlier {
         Some(session) => {
+            let (header, name, has_new_home) = (session.header()?, session.name(), !session.has_home());
+            if let Some(reason) = session.task_state()?.blocked {
+                return Err(Error::declined(format!("{name} is blocked: {reason}")).hint(format!(
+                    "once that is dealt with, `pinfold resume {name} && pinfold stop {name}` lifts it"
+                )));
+            }
+            if args.start.source()?.is_some_and(|source| source != header.source.as_path()) {
+                return Err(Error::new(format!("{name} works on another source, {}", header.source))
+                    .hint("choose another name"));
+            }
+            note(format_args!("going on with {name}, under its own policy, {}", header.policy.name));
             let (was_running, mut client) = session.resume_once(&StartOptions { tied: true, ..options() })?;
             was_running
                 .then_some("it is running")
                 .map_or(Ok(()), Err)
                 .with_context(|| format!("cannot take over {}", session.name()))?;
-            let header = session.header()?;
-            crate::task::prepare(&session, &header, &mut client, false).map(|()| Started { session, header, client })?
+            crate::task::prepare(&session, &header, &mut client, has_new_home).map(|()| Started {
+                session,
+                header,
+                client,
+            })?
         }
         None => args.start.start(context, true)?,
     };
@@ -88,7 +102,10 @@ fn print_config(context: &Context, client: McpClient) -> Result<()> {
     if context.json {
         out.json(&serde_json::json!({ "files": files, "note": remark }));
     } else {
-        files.iter().for_each(|file| out.line(format_args!("# Add to {}\n{}", file.path, file.content)));
+        for file in &files {
+            let place = file.place.map(|place| format!(", {place}")).unwrap_or_default();
+            out.line(format_args!("# Add to {}{place}\n{}", file.path, file.content));
+        }
         out.line(format_args!("# {remark}"));
     }
     Ok(())

@@ -19,6 +19,7 @@ mod inside;
 mod jobs;
 mod log;
 mod ls;
+mod manual;
 mod mcp;
 mod output;
 mod policy;
@@ -40,7 +41,7 @@ mod task;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::session::{self, Home};
@@ -146,6 +147,10 @@ enum Command {
     Policy(policy::Args),
     /// Check what this host can enforce, and how to fix what it can't
     Doctor(start::ContainerArgs),
+    /// Print a shell's completion script
+    Completions(manual::CompletionsArgs),
+    /// Print the man page
+    Man(manual::ManArgs),
 }
 
 /// What every command is given.
@@ -185,6 +190,12 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
+    // These need no state folder, so that they work where a package is built.
+    match &command {
+        Command::Completions(args) => return manual::completions(Cli::command(), args).map(|()| 0),
+        Command::Man(args) => return manual::man(Cli::command(), args).map(|()| 0),
+        _ => {}
+    }
     let context = Context { home: Home::from_env()?, json };
     // A call recovers its own session if need be, and must not pay for looking at all the others.
     if !matches!(command, Command::Exec(_) | Command::Read(_) | Command::Write(_) | Command::Edit(_)) {
@@ -210,6 +221,7 @@ fn dispatch(Cli { json, command }: Cli) -> Result<u8> {
         Command::Mcp(args) => mcp::mcp(&context, args),
         Command::Serve(args) => serve::serve(&context, args),
         Command::Image(args) => image::image(&context, args),
+        Command::Completions(_) | Command::Man(_) => Ok(()),
         Command::Key => audit::key(&context),
         Command::Export(args) => export::export(&context, args),
         Command::Approvals(args) => approvals::approvals(&context, args),

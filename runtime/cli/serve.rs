@@ -7,7 +7,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::output::{Out, note};
 use super::{Context, start};
 use crate::error::{Context as _, Error, Result};
-use crate::http::{self, Address, Settings};
+use crate::http::{self, Address, ServedPolicy, Settings};
 use crate::policy::Policy;
 use crate::session::{StartOptions, blocking};
 use crate::text::{Text, some_of};
@@ -20,7 +20,7 @@ pub struct Args {
     /// Where to listen. Port 0 is any free one
     #[arg(long, value_name = "[ADDRESS:]PORT|unix:PATH", default_value = "127.0.0.1:7433")]
     listen: Address,
-    /// A folder that sessions may start in or beneath. In a git repository, it is the whole repository
+    /// A folder that sessions may work on. In a git repository, it is the whole repository
     #[arg(long, value_name = "FOLDER", default_value = ".")]
     source: Vec<PathBuf>,
     /// A policy that sessions may have. Requests name a file by its name without .toml
@@ -54,14 +54,16 @@ pub fn serve(context: &Context, mut args: Args) -> Result<()> {
     if !real.starts_with(context.home.root()) && sources.iter().any(|source| real.starts_with(source)) {
         return Err(Error::new("the token's file is in a source, where sessions could read it"));
     }
-    let mut policies: Vec<(String, String)> = Vec::new();
+    let mut policies: Vec<ServedPolicy> = Vec::new();
     for reference in args.policy {
-        Policy::load(&reference)?;
+        let policy = Policy::load(&reference)?;
         let name = Path::new(&reference).file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        if policies.iter().any(|(other, _)| *other == name) {
+        if policies.iter().any(|other| other.name == name) {
             return Err(Error::new(format!("two policies are named {name}")));
         }
-        policies.push((name, reference));
+        let real = std::fs::canonicalize(&reference).ok().filter(|_| !Policy::is_built_in(&reference));
+        let origin = real.map_or(reference, |real| real.to_string_lossy().into_owned());
+        policies.push(ServedPolicy { name, origin, policy });
     }
     if let Address::Tcp(address) = &args.listen
         && !address.ip().is_loopback()

@@ -81,7 +81,8 @@ fn show_step(context: &Context, session: &Session, view: &StepView) -> Result<()
     }
 
     out.field("step", format_args!("{} of {}", step.step, view.session));
-    out.field("call", view.title());
+    let whole = || view.argv.iter().map(|word| crate::text::quote(word)).collect::<Vec<_>>().join(" ");
+    out.field("call", if view.step.tool == crate::policy::Tool::Exec { whole() } else { view.title() });
     view.cwd.iter().for_each(|cwd| out.field("in", cwd));
     view.env.iter().for_each(|variable| out.field("with", variable));
     view.caller.iter().for_each(|caller| {

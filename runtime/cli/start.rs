@@ -130,6 +130,15 @@ impl Args {
         self.name.clone().map_or_else(id, |name| Ok(Some(name)))?.map(|name| name.parse()).transpose()
     }
 
+    /// `None` if the workspace is to come from a session or an image.
+    pub fn source(&self) -> Result<Option<PathBuf>> {
+        let of_task = self.task.as_deref().map(task::load_one).transpose()?.map(|task| task.dir.into());
+        let dir = self.dir.clone().or(of_task).unwrap_or(".".into());
+        (self.from.is_none() && self.image_dir.is_none())
+            .then(|| Ok(crate::workspace::Source::of(&dir)?.root))
+            .transpose()
+    }
+
     pub fn start(self, context: &Context, tied: bool) -> Result<Started> {
         let (began, drawn_at) = (Instant::now(), Arc::new(AtomicU64::new(0)));
         let (is_watched, last_drawn) = (std::io::stderr().is_terminal(), drawn_at.clone());

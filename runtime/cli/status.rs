@@ -18,7 +18,7 @@ pub fn status(context: &Context, args: Args) -> Result<()> {
         return Ok(());
     }
     out.field("session", &status.session);
-    out.field("state", name_of(status.state));
+    out.field("state", status.away.map_or(name_of(status.state), |job| format!("with the Job {job}")));
     out.field("started", describe_time(&status.created));
     out.field(
         "source",
@@ -29,10 +29,9 @@ pub fn status(context: &Context, args: Args) -> Result<()> {
         ),
     );
     out.field("policy", &status.policy);
-    out.field(
-        "container",
-        format_args!("{}, {} image, {} view", status.backend.unwrap_or_default(), status.image, name_of(status.view)),
-    );
+    if let Some(backend) = status.backend {
+        out.field("container", format_args!("{backend}, {} image, {} view", status.image, name_of(status.view)));
+    }
     status.ceilings.iter().for_each(|ceiling| out.field("ceiling", ceiling));
     status.published.iter().for_each(|published| {
         out.field("published", format_args!("port {} at 127.0.0.1:{}", published.port, published.host_port))

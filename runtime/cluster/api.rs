@@ -22,7 +22,7 @@ const FOR_AN_ANSWER: Duration = Duration::from_secs(30);
 const BUFFER: usize = 256 << 10;
 
 pub struct Api {
-    /// The server and the namespace.
+    /// The namespace and the server, in words.
     pub name: String,
     jobs: kube::Api<Job>,
     pods: kube::Api<Pod>,
@@ -33,8 +33,10 @@ pub struct Api {
 pub enum Failure {
     /// The stream broke, which says nothing of the task.
     Broken(String),
-    /// The cluster or the worker said no.
+    /// The worker said no.
     Refused(Error),
+    /// On this side, which is no reason to give up the pod's work.
+    Own(Error),
 }
 
 impl Api {
@@ -47,13 +49,15 @@ impl Api {
         // It fails only if there is one already.
         let _ = crate::sys::net::tls_provider().install_default();
         let config = match context {
-            None => kube::Config::infer().await.context("cannot read your kubeconfig"),
+            None if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => {
+                kube::Config::infer().await.context("cannot read your kubeconfig")
+            }
             context => kube::Config::from_kubeconfig(&KubeConfigOptions { context, ..Default::default() })
                 .await
                 .context("cannot read your kubeconfig"),
         }?;
         let namespace = namespace.unwrap_or(config.default_namespace.clone());
-        let name = format!("{}{namespace}", config.cluster_url);
+        let name = format!("the namespace {namespace} at {}", config.cluster_url);
         let client = kube::Client::try_from(config).context("cannot use your kubeconfig")?;
         let api = Self {
             name,
@@ -138,12 +142,12 @@ impl Api {
         let how = how.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER);
         let started = tokio::time::timeout(FOR_AN_ANSWER, self.pods.exec(pod, ["pinfold", WORKER, verb], &how)).await;
         let mut process = started.map_err(broken)?.map_err(|error| match error.to_string() {
-            said if said.contains("403") => Failure::Refused(self.refusal("exec in a pod", &said)),
+            said if said.contains("403") => Failure::Own(self.refusal("exec in a pod", &said)),
             said => Failure::Broken(said),
         })?;
         let streams = process.stdin().zip(process.stdout()).zip(process.stderr().zip(process.take_status()));
         let ((mut stdin, mut stdout), (stderr, status)) = streams.ok_or_else(|| broken("there are no streams"))?;
-        let own = |error: io::Error| Failure::Refused(Error::new(error));
+        let own = |error: io::Error| Failure::Own(Error::new(error));
         let feed = async {
             let mut input = std::pin::pin!(input);
             while let Some(piece) = input.next().await {
@@ -194,14 +198,14 @@ impl Api {
                 Err(_) => "there was no answer".into(),
             };
             if began.elapsed() >= patience {
-                return Err(Error::new(format!("cannot {act} at {}: {cause}", self.name)));
+                return Err(Error::new(format!("cannot {act} in {}: {cause}", self.name)));
             }
             nap(began).await;
         }
     }
 
     fn refusal(&self, act: &str, message: &str) -> Error {
-        Error::new(format!("cannot {act} at {}: {message}", self.name))
+        Error::new(format!("cannot {act} in {}: {message}", self.name))
     }
 }
 

@@ -67,7 +67,10 @@ pub fn pod(image: &str, limits: &Limits, source_bytes: u64) -> Value {
         container(name, [SLOT, &pod::slot(is_for_checks).to_string_lossy()], resources)
     };
     let files = (COPIES * source_bytes).next_multiple_of(64 * MIB);
-    let own = json!({ "requests": { "cpu": "10m", "memory": "64Mi", "ephemeral-storage": files.to_string() } });
+    let own = json!({
+        "limits": { "cpu": "1", "memory": "2Gi" },
+        "requests": { "cpu": "10m", "memory": "64Mi", "ephemeral-storage": files.to_string() },
+    });
     json!({
         "restartPolicy": "Never",
         "automountServiceAccountToken": false,

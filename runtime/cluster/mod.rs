@@ -7,14 +7,15 @@ mod trip;
 mod worker;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use api::Api;
 use trip::{End, Trip};
 pub use worker::{WORKER, work};
 
+use crate::contract::Contract;
 use crate::error::{Context, Error, Result};
 use crate::session::away::Absence;
 use crate::session::{Home, Session};
@@ -30,6 +31,7 @@ pub struct ClusterOptions {
     pub context: Option<String>,
     pub namespace: Option<String>,
     pub start_within: Duration,
+    pub telling: fn(&str),
 }
 
 pub struct Cluster {
@@ -37,72 +39,83 @@ pub struct Cluster {
     api: Api,
     image: String,
     start_within: Duration,
+    telling: fn(&str),
     /// Tells this state folder's Jobs from others.
     owner: String,
     /// The Jobs of an earlier run that no task has taken up yet.
     left: Mutex<HashSet<String>>,
-    /// Why each kind of pod did not start, so that thousands of tasks need not each find out.
-    unfit: Mutex<HashMap<Id, Error>>,
+    /// Whether each kind of pod has ever started, so that thousands of tasks need not each find out why not.
+    fitness: Mutex<HashMap<Id, Result<()>>>,
     running: AtomicUsize,
     runtime: tokio::runtime::Runtime,
 }
 
 impl Cluster {
     pub fn connect(home: &Home, options: ClusterOptions) -> Result<Self> {
-        let ClusterOptions { image, context, namespace, start_within } = options;
+        let ClusterOptions { image, context, namespace, start_within, telling } = options;
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
         let runtime = runtime.context("cannot start an event loop")?;
         let owner = format!("{:.16}", Id::of_value(&(home.public_key()?, crate::text::Text::from(home.root()))));
         let (api, left) = runtime.block_on(Api::connect(context, namespace, &owner))?;
-        let (left, prefix) = (HashSet::from_iter(left), format!("{} ", api.name));
-        home.take_back(|holder| holder.strip_prefix(&prefix).is_some_and(|job| !left.contains(job)))?;
-        let (home, left, unfit, running) = (home.clone(), left.into(), Default::default(), 0.into());
-        Ok(Self { home, api, image, start_within, owner, left, unfit, running, runtime })
+        let (left, suffix) = (HashSet::from_iter(left), format!(" in {}", api.name));
+        home.take_back(|holder| holder.strip_suffix(&suffix).is_some_and(|job| !left.contains(job)))?;
+        telling(&format!(
+            "Jobs in {} outlive this command, and running it again takes them up. To end them: kubectl delete jobs -l {}={owner}",
+            api.name,
+            job::OWNER
+        ));
+        let (home, left, fitness, running) = (home.clone(), left.into(), Default::default(), 0.into());
+        Ok(Self { home, api, image, start_within, telling, owner, left, fitness, running, runtime })
     }
 
     /// The same in every run, which is how a later one finds it.
-    fn job_name(&self, task: &str) -> String {
-        let plain = task.to_lowercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-        format!("pinfold-{plain:.32}-{:.10}", Id::of_value(&(&self.owner, task)))
+    fn job_name(&self, task: &Contract) -> String {
+        let plain = task.id.to_lowercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
+        format!("pinfold-{plain:.32}-{:.10}", Id::of_value(&(&self.owner, &task.dir, &task.id)))
+    }
+
+    fn fitness(&self) -> MutexGuard<'_, HashMap<Id, Result<()>>> {
+        self.fitness.lock().expect("no panic while locked")
     }
 
     fn holder(&self, job: &str) -> String {
-        format!("{} {job}", self.api.name)
+        format!("{job} in {}", self.api.name)
     }
 
     /// Takes up the task's Job if it was made for the session as it is now, and otherwise makes one.
-    async fn send(&self, task: &str, absence: &Absence<'_>, tell: &dyn Fn(&str)) -> Result<End> {
+    async fn send(&self, task: &Contract, absence: &Absence<'_>, tell: &dyn Fn(&str)) -> Result<End> {
         let (name, pod) = (self.job_name(task), job::pod(&self.image, &absence.policy.limits, absence.source_bytes()?));
         let (identity, kind) = (Id::of_value(&(absence.identity(), &pod)).to_string(), Id::of_value(&pod));
         let is_for_this = |job: &k8s_openapi::api::batch::v1::Job| {
             job.metadata.annotations.as_ref().and_then(|notes| notes.get(job::IDENTITY)) == Some(&identity)
         };
+        let luggage = absence.luggage()?;
         let job = match self.api.job(&name).await? {
             Some(job) if is_for_this(&job) => job,
-            other => {
-                if other.is_some() {
-                    self.api.delete(&name, true).await?;
-                }
-                if let Some(error) = self.unfit.lock().expect("no panic while locked").get(&kind) {
-                    return Ok(End::Refused(error.clone()));
-                }
-                match self.api.create(&name, job::job(&name, &self.owner, task, &identity, &pod)).await {
-                    Ok(job) => job,
-                    Err(error) => return Ok(End::Refused(error)),
-                }
+            None if !absence.has_old_leases => {
+                self.fitness().get(&kind).cloned().transpose()?;
+                self.api.create(&name, job::job(&name, &self.owner, &task.id, &identity, &pod)).await?
             }
+            _ => return Ok(End::Stale),
         };
-        let end = Trip { cluster: self, absence, job, tell }.follow().await?;
-        if let End::Unfit(error) = &end {
-            self.unfit.lock().expect("no panic while locked").insert(kind, error.clone());
+        absence.note_holder(&self.holder(&name))?;
+        let end = Trip { cluster: self, absence, luggage, job, kind, tell }.follow().await?;
+        match &end {
+            End::Unfit(error) => drop(self.fitness().entry(kind).or_insert(Err(error.clone()))),
+            // Unlike the loss of a pod, that is someone's wish.
+            End::Lost(_) if self.api.job(&name).await?.is_none_or(|job| job.metadata.deletion_timestamp.is_some()) => {
+                return Ok(End::Refused(Error::new(format!("its Job {name} was deleted"))));
+            }
+            _ => {}
         }
         Ok(end)
     }
 
     /// Its leases go back only when nothing in its pod can be using them.
     fn remove(&self, job: &str, may_be_working: bool) -> Result<()> {
-        self.runtime.block_on(self.api.delete(job, may_be_working))?;
-        self.home.take_back(|holder| holder == self.holder(job))
+        let holder = self.holder(job);
+        self.runtime.block_on(self.api.delete(job, may_be_working && self.home.has_loans(&holder)))?;
+        self.home.take_back(|other| other == holder)
     }
 
     fn take_up(&self, job: &str) -> bool {
@@ -115,25 +128,29 @@ impl Elsewhere for Cluster {
         &self.image
     }
 
-    fn has_begun(&self, task: &str) -> bool {
+    fn has_begun(&self, task: &Contract) -> bool {
         self.left.lock().expect("no panic while locked").contains(&self.job_name(task))
     }
 
-    fn go_on(&self, task: &str, session: &Session, tell: &dyn Fn(&str)) -> Result<Vec<String>> {
+    fn go_on(&self, task: &Contract, session: &Session, tell: &dyn Fn(&str)) -> Result<Vec<String>> {
         let job = self.job_name(task);
         self.take_up(&job);
         let mut lost = 0;
         loop {
-            let end = match session.depart(&self.holder(&job), &|pool| tell(&format!("waiting for the pool {pool}"))) {
-                Ok(absence) => self.runtime.block_on(self.send(task, &absence, tell))?,
-                Err(error) => End::Refused(error),
+            let absence = session.depart(&self.holder(&job), &|pool| tell(&format!("waiting for the pool {pool}")));
+            let end = match absence.and_then(|absence| self.runtime.block_on(self.send(task, &absence, tell))) {
+                Ok(end) => end,
+                Err(error) if matches!(self.runtime.block_on(self.api.job(&job)), Ok(None)) => End::Refused(error),
+                Err(error) => return Err(Error::new(format!("{error}; the Job {job} is left for the next run"))),
             };
             self.remove(&job, !matches!(end, End::Returned(_)))?;
             let reason = match end {
                 End::Returned(ending) => return ending,
                 End::Unfit(error) | End::Refused(error) => return Err(error),
+                End::Stale => continue,
                 End::Lost(reason) => reason,
             };
+            (self.telling)(&format!("{}: {reason}", task.id));
             let text = format!("{reason}. Whatever it had done is not in this trace");
             session.record_task(TaskEvent::Note { kind: "attempt".into(), text }, "kubernetes")?;
             lost += 1;
@@ -143,7 +160,7 @@ impl Elsewhere for Cluster {
         }
     }
 
-    fn let_go(&self, task: &str) -> Result<()> {
+    fn let_go(&self, task: &Contract) -> Result<()> {
         let job = self.job_name(task);
         if self.take_up(&job) { self.remove(&job, true) } else { Ok(()) }
     }

@@ -21,6 +21,8 @@ pub struct Running {
     pub pod: String,
     /// For the trace.
     pub place: String,
+    /// The variables that the pod's description sets, as the cluster admitted it. `None` if they can't be listed.
+    pub injected: Option<Vec<String>>,
     /// Why the container for the work or for the checks has ended, if one has.
     pub mishap: Option<String>,
 }
@@ -54,12 +56,21 @@ impl Phase {
                 Some(end) if end.exit_code > 128 && end.reason.as_deref() == Some("Error") => {
                     return Self::Lost(ended(own, end));
                 }
+                Some(end) if end.reason.as_deref() == Some("StartError") => {
+                    return Self::Refused(format!(
+                        "the image may lack Pinfold, which `pinfold image build worker` adds; {}",
+                        ended(own, end)
+                    ));
+                }
                 Some(end) => return Self::Refused(ended(own, end)),
                 None if own.state.as_ref().is_some_and(|state| state.running.is_some()) => {
                     let namespace = pod.metadata.namespace.unwrap_or_default();
                     let place = format!("{namespace}/{name}, {} ({})", own.image, own.image_id);
                     let mishap = containers.iter().find_map(|one| Some(ended(one, end(one)?)));
-                    return Self::Running(Running { pod: name, place, mishap });
+                    let spec = pod.spec.into_iter().flat_map(|spec| spec.containers).find(|one| one.name == SUPERVISOR);
+                    let listed = spec.filter(|spec| spec.env_from.is_none()).map(|spec| spec.env.unwrap_or_default());
+                    let injected = listed.map(|variables| variables.into_iter().map(|one| one.name).collect());
+                    return Self::Running(Running { pod: name, place, injected, mishap });
                 }
                 None => {}
             }

@@ -12,7 +12,9 @@ use super::api::{Failure, PATIENCE, nap};
 use super::phase::{Phase, Running};
 use super::worker::{Ending, GIVE, Parcel, TAKE, VERSION, WATCH};
 use crate::error::{Context, Error, Result};
-use crate::session::away::Absence;
+use crate::session::away::{Absence, Luggage};
+use crate::store::Id;
+use serde_json::json;
 
 /// A registry that is only busy answers within this.
 const FOR_A_PULL: Duration = Duration::from_secs(20);
@@ -26,12 +28,17 @@ pub enum End {
     /// No pod like it can start.
     Unfit(Error),
     Refused(Error),
+    /// What an earlier run left is not for the session as it is now.
+    Stale,
 }
 
 pub struct Trip<'a> {
     pub cluster: &'a Cluster,
     pub absence: &'a Absence<'a>,
+    pub luggage: Luggage,
     pub job: Job,
+    /// Of the pod's description.
+    pub kind: Id,
     pub tell: &'a dyn Fn(&str),
 }
 
@@ -51,6 +58,7 @@ impl Trip<'_> {
             Ok(running) => running,
             Err(end) => return Ok(end),
         };
+        self.cluster.fitness().insert(self.kind, Ok(()));
         self.cluster.running.fetch_add(1, Relaxed);
         let _counted = Counted(&self.cluster.running);
         let (mut is_sent, mut inbox, mut broken) = (false, self.absence.inbox()?, None);
@@ -79,6 +87,7 @@ impl Trip<'_> {
             match talked {
                 Ok(()) => return self.arrive(inbox, mishap).map(End::Returned),
                 Err(Failure::Refused(error)) => return Ok(End::Refused(error)),
+                Err(Failure::Own(error)) => return Err(error),
                 Err(Failure::Broken(cause)) => {
                     let since = broken.filter(|_| began.elapsed() < LOOK_EVERY * 4).unwrap_or_else(Instant::now);
                     if since.elapsed() > PATIENCE {
@@ -132,25 +141,31 @@ impl Trip<'_> {
     /// A pod that has its task already takes no notice.
     async fn send(&self, running: &Running) -> Result<(), Failure> {
         (self.tell)("sending the source");
-        let packed = self.absence.pack().and_then(|(luggage, bundle)| {
+        let packed = self.absence.pack().and_then(|bundle| {
             let bundle_bytes = bundle.metadata().context("cannot read the bundle")?.len();
-            let parcel = serde_json::to_string(&Parcel { luggage, place: running.place.clone(), bundle_bytes });
+            let parcel = serde_json::to_string(&Parcel {
+                luggage: self.luggage.clone(),
+                place: running.place.clone(),
+                injected: running.injected.clone(),
+                bundle_bytes,
+            });
             Ok(io::Cursor::new(format!("{VERSION}\n{}\n", parcel.context("cannot describe the task")?)).chain(bundle))
         });
-        let input = crate::engine::pieces(packed.map_err(Failure::Refused)?);
+        let input = crate::engine::pieces(packed.map_err(Failure::Own)?);
         self.cluster.api.exec(&running.pod, TAKE, input, |_| Ok(())).await
     }
 
-    /// A ceiling that can't be read ends the task, as it would here.
+    /// While a ceiling can't be read, the pod gets none that it can read either, and lets nothing run.
     async fn watch(&self, pod: &str) -> Result<(), Failure> {
         let ceilings = stream::unfold(Vec::new(), async |sent| {
             loop {
-                let now =
-                    self.absence.ceilings().map_err(io::Error::other).and_then(|now| Ok(serde_json::to_vec(&now)?));
+                let now = serde_json::to_vec(
+                    &self.absence.ceilings().map_or_else(|error| json!(error.message), |now| json!(now)),
+                );
                 match now {
                     Ok(now) if now == sent => tokio::time::sleep(CEILINGS_EVERY).await,
                     Ok(now) => return Some((Ok([&now[..], b"\n"].concat().into()), now)),
-                    Err(error) => return Some((Err(error), sent)),
+                    Err(error) => return Some((Err(error.into()), sent)),
                 }
             }
         });

@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::error::{Context, Error, Result};
-use crate::policy::Ceiling;
 use crate::session::away::Luggage;
 use crate::session::{Home, StartOptions};
 use crate::sys::lock::Lock;
@@ -36,6 +35,7 @@ const NAP: Duration = Duration::from_millis(20);
 pub struct Parcel {
     pub luggage: Luggage,
     pub place: String,
+    pub injected: Option<Vec<String>>,
     pub bundle_bytes: u64,
 }
 
@@ -112,13 +112,14 @@ fn take() -> Result<()> {
     if version != VERSION {
         return Err(Error::new(format!("the worker's image has Pinfold {VERSION}, and this is {version}")));
     }
-    let Parcel { luggage, place, bundle_bytes } = serde_json::from_str(&line()?).context("cannot read the task")?;
+    let Parcel { luggage, place, injected, bundle_bytes } =
+        serde_json::from_str(&line()?).context("cannot read the task")?;
     let mut bundle = input.take(bundle_bytes);
     if private("order").exists() {
         return io::copy(&mut bundle, &mut io::sink()).map(drop).context("cannot read the task");
     }
     Given::Place.write(&place).context("cannot note the pod's name")?;
-    let session = Home::from_env()?.receive(&luggage, bundle, &private("home"))?;
+    let session = Home::from_env()?.receive(&luggage, bundle, &private("home"), injected.as_deref())?;
     put("order", &(session.name().as_str(), luggage.variables))
 }
 
@@ -138,7 +139,7 @@ fn run(home: &Home) -> Ending {
 fn watch() -> io::Result<()> {
     std::thread::spawn(|| {
         for line in io::stdin().lines().map_while(Result::ok) {
-            let given = serde_json::from_str::<Vec<Ceiling>>(&line).map_err(io::Error::from);
+            let given = serde_json::from_str::<serde_json::Value>(&line).map_err(io::Error::from);
             if given.and_then(|ceilings| Given::Ceilings.write(&ceilings)).is_err() {
                 break;
             }

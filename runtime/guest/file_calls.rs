@@ -45,7 +45,7 @@ fn edited(content: &[u8], old: &[u8], new: &[u8], all: bool) -> Result<Vec<u8>, 
     if !all && overlaps_itself() {
         let times = places.len().max(2);
         return Err(format!(
-            "the text to replace is in the file {times} times; give more of its surroundings, or use --all"
+            "the text to replace is in the file {times} times; give more of its surroundings, or ask for `all` of them"
         ));
     }
     if (content.len() + places.len().saturating_mul(new.len())) as u64 > 2 * LARGEST_CONTENT.0 {

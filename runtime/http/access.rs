@@ -13,7 +13,7 @@ use super::api::Failure;
 use crate::session::Session;
 use crate::trace::Header;
 
-/// On each session that a server started, with the name of its policy.
+/// On each session that a server started, with the origin of its policy.
 pub const SERVED: &str = "pinfold.served";
 const MOST_KNOWN: usize = 10_000;
 
@@ -88,9 +88,8 @@ impl Server {
     }
 
     fn serves(&self, header: &Header) -> bool {
-        header.labels.get(SERVED).is_some_and(|served| self.settings.policies.iter().any(|(name, _)| name == served))
-            && (header.foreign
-                || self.settings.sources.iter().any(|source| header.source.as_path().starts_with(source)))
+        header.labels.get(SERVED).is_some_and(|served| self.settings.policies.iter().any(|one| one.origin == *served))
+            && (header.foreign || self.settings.sources.iter().any(|source| header.source.as_path() == source))
     }
 
     /// It follows from the server's token, so it outlives a restart and ends when that is changed.

@@ -54,7 +54,7 @@ pub struct Exec {
     cwd: Option<Text>,
     #[serde(default)]
     env: BTreeMap<String, String>,
-    /// In seconds. It can't be longer than the policy's.
+    /// In seconds. The policy's own still binds a call that is waited for.
     timeout: Option<f64>,
     #[serde(default)]
     stdin: String,

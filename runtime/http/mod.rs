@@ -24,11 +24,20 @@ pub struct Settings {
     pub token: String,
     /// Real paths. The first is the default.
     pub sources: Vec<PathBuf>,
-    /// What requests call each, and what to load. The first is the default.
-    pub policies: Vec<(String, String)>,
+    /// The first is the default.
+    pub policies: Vec<ServedPolicy>,
     /// Names that the `Host` header may have, besides the loopback's.
     pub hosts: Vec<String>,
     pub options: Box<dyn Fn() -> StartOptions + Send + Sync>,
+}
+
+/// It is loaded once, since a session's work may be applied over its file.
+pub struct ServedPolicy {
+    /// What requests call it.
+    pub name: String,
+    /// The built-in name, or the file's real path.
+    pub origin: String,
+    pub policy: crate::policy::Policy,
 }
 
 #[derive(Clone)]

@@ -13,13 +13,12 @@ use super::api::{Answer, Asked, Failure, Nothing};
 use crate::error::Result;
 use crate::session::{ApplyOptions, StartOptions, Started, Status};
 use crate::text::some_of;
-use crate::workspace::Source;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Start {
     name: Option<String>,
-    /// In one of the server's sources. A relative path is from the first, which is also the default.
+    /// Where commands start, in one of the server's sources. A relative path is from the first, which is also the default.
     dir: Option<String>,
     /// One of the server's. The default is the first.
     policy: Option<String>,
@@ -78,17 +77,20 @@ impl Asked {
 
 pub async fn start(asked: Asked, mut start: Start) -> Answer<Json<Granted>> {
     let (settings, forbidden) = (&asked.server.settings, |why: String| Failure::new(StatusCode::FORBIDDEN, why));
-    let names = || some_of(&settings.policies.iter().map(|(name, _)| name).collect::<Vec<_>>());
-    let policy = settings.policies.iter().find(|(name, _)| start.policy.as_ref().is_none_or(|wanted| wanted == name));
-    let (name, policy) =
-        policy.cloned().ok_or_else(|| forbidden(format!("this server's policies are: {}", names())))?;
-    let source = Source::of(&settings.sources[0].join(start.dir.unwrap_or_default())).ok();
-    let source = source.filter(|source| settings.sources.iter().any(|named| source.root.starts_with(named)));
-    let dir = source.ok_or_else(|| forbidden("`dir` is not a folder in one of this server's sources".into()))?.cwd;
+    let names = || some_of(&settings.policies.iter().map(|served| &served.name).collect::<Vec<_>>());
+    let served =
+        settings.policies.iter().find(|served| start.policy.as_ref().is_none_or(|wanted| *wanted == served.name));
+    let served = served.ok_or_else(|| forbidden(format!("this server's policies are: {}", names())))?;
+    let dir = settings.sources[0].join(start.dir.unwrap_or_default()).canonicalize().ok();
+    // Not the repository that holds it: the policy's patterns are from the root that the operator named.
+    let source = settings.sources.iter().filter(|named| dir.as_ref().is_some_and(|dir| dir.starts_with(named))).max();
+    let source =
+        source.cloned().ok_or_else(|| forbidden("`dir` is not a folder in one of this server's sources".into()))?;
     start.labels.retain(|key, _| !key.starts_with("pinfold."));
-    start.labels.insert(SERVED.into(), name);
+    start.labels.insert(SERVED.into(), served.origin.clone());
+    let (source, loaded_policy) = (Some(source), Some(served.policy.clone()));
     let work = move |asked: Asked| {
-        let options = StartOptions { dir: Some(dir), policy, labels: start.labels, ..asked.options(start.name)? };
+        let options = StartOptions { dir, source, loaded_policy, labels: start.labels, ..asked.options(start.name)? };
         asked.grant(asked.server.settings.home.start(&options)?)
     };
     asked.json(work).await

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::digest::{Digest, Hashing};
 use super::layer::{LARGEST_IMAGE, unpacked};
+use super::rationed::{Ration, Rationed};
 use super::{Images, Progress, architecture};
 
 const LARGEST_JSON: u64 = 16 << 20;
@@ -93,8 +94,10 @@ impl Archive {
     fn read(mut file: File) -> io::Result<Self> {
         let (mut places, mut links) = (HashMap::new(), HashMap::new());
         file.rewind()?;
-        for entry in tar::Archive::new(&file).entries_with_seek()? {
-            let entry = entry?;
+        let ration = Ration::default();
+        let mut archive = tar::Archive::new(Rationed(&file, &ration));
+        let mut entries = archive.entries_with_seek()?;
+        while let Some(entry) = ration.next(&mut entries)? {
             let name = String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();
             // A layer that comes twice is a link to the first.
             match entry.link_name_bytes() {

@@ -11,6 +11,7 @@ use futures_util::StreamExt;
 use super::{Images, Progress, Stored, full_name};
 use crate::engine::{self, Engine};
 use crate::error::{Context, Error, Result};
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 const DEFINITIONS: [(&str, &str); 5] = [
     ("base", include_str!("../../images/base.Dockerfile")),
@@ -45,7 +46,7 @@ impl Images {
         }
         let parent = options.parent.as_ref().map(|parent| self.in_engine(&engine, parent, progress)).transpose()?;
         let context = self.archive(|archive| match definition {
-            None => archive.append_dir_all(".", what),
+            None => append_context(archive, what.as_ref(), "".as_ref(), &ignore_rules(what.as_ref())?),
             Some((_, text)) => {
                 let mut header = tar::Header::new_gnu();
                 header.set_size(text.len() as u64);
@@ -84,7 +85,7 @@ impl Images {
 
     /// The name by which the engine knows `parent`, once it has been given any that it could not find itself.
     fn in_engine(&self, engine: &Engine, parent: &str, progress: Progress) -> Result<String> {
-        let (name, archive) = if Path::new(parent).is_file() {
+        let (name, stored) = if Path::new(parent).is_file() {
             let step = || format!("cannot read {parent}");
             let (id, _) =
                 File::open(parent).and_then(|file| crate::store::hash_file(&file, u64::MAX)).with_context(step)?;
@@ -93,15 +94,21 @@ impl Images {
             let Some(stored) = self.stored(parent)?.filter(|stored| stored.engine_id.is_none()) else {
                 return Ok(parent.into());
             };
-            (format!("pinfold-parent:{:.16}", stored.digest.hex()), Some(stored.files()))
+            (format!("pinfold-parent:{:.16}", stored.digest.hex()), Some(stored))
         };
         if engine.image_id(&name)?.is_none() {
             progress(&format!("giving {parent} to the engine"));
-            let file = match archive {
-                Some(root) => self.archive(|archive| append_as_root(archive, &root, "".as_ref())),
+            let variables = stored.as_ref().map(Stored::env).transpose()?.unwrap_or_default();
+            let escaped =
+                |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('$', "\\$").replace('\n', " ");
+            let changes =
+                variables.iter().map(|(name, value)| format!("ENV \"{}\"=\"{}\"", escaped(name), escaped(value)));
+            let changes = changes.collect::<Vec<_>>().join("\n");
+            let file = match stored {
+                Some(stored) => self.archive(|archive| append_as_root(archive, &stored.files(), "".as_ref())),
                 None => File::open(parent).with_context(|| format!("cannot read {parent}")),
             }?;
-            engine.run(async |docker| engine::import(docker, &name, file).await)?;
+            engine.run(async |docker| engine::import(docker, &name, changes, file).await)?;
         }
         Ok(name)
     }
@@ -115,6 +122,40 @@ impl Images {
         });
         made.context("cannot make an archive for the engine")
     }
+}
+
+/// The lines of a `.dockerignore`, each with whether it takes an exception. Its patterns are all from the root.
+fn ignore_rules(root: &Path) -> io::Result<Vec<(Gitignore, bool)>> {
+    let file = root.join(".dockerignore");
+    let text = if file.exists() { std::fs::read_to_string(file)? } else { String::new() };
+    let rule = |line: &str| {
+        let pattern = line.trim_start_matches('!').trim().trim_start_matches("./").trim_matches('/');
+        let matcher = GitignoreBuilder::new("").add_line(None, &format!("/{pattern}")).and_then(|lines| lines.build());
+        Ok((matcher.map_err(io::Error::other)?, line.starts_with('!')))
+    };
+    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(rule).collect()
+}
+
+fn append_context(
+    archive: &mut tar::Builder<File>,
+    root: &Path,
+    folder: &Path,
+    rules: &[(Gitignore, bool)],
+) -> io::Result<()> {
+    for entry in std::fs::read_dir(root.join(folder))? {
+        let entry = entry?;
+        let path = folder.join(entry.file_name());
+        let last = rules.iter().rfind(|(matcher, _)| matcher.matched_path_or_any_parents(&path, true).is_ignore());
+        let is_sent = last.is_none_or(|(_, is_exception)| *is_exception) || path == Path::new("Dockerfile");
+        if is_sent {
+            archive.append_path_with_name(entry.path(), &path)?;
+        }
+        if entry.file_type()?.is_dir() && (is_sent || rules.iter().any(|(_, is_exception)| *is_exception)) {
+            append_context(archive, root, &path, rules)?;
+        }
+    }
+    Ok(())
 }
 
 fn append_as_root(archive: &mut tar::Builder<File>, root: &Path, folder: &Path) -> io::Result<()> {

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use tar::EntryType;
 
 use super::digest::{Digest, Hashing};
+use super::rationed::{Ration, Rationed};
 use crate::policy::Size;
 use crate::sys::fs::{self, Owner};
 use crate::text::Text;
@@ -42,10 +43,11 @@ impl<'a> Unpacker<'a> {
     }
 
     pub fn add(&mut self, packed: Box<dyn Read>, expected: &Digest) -> io::Result<()> {
-        let mut archive = tar::Archive::new(Hashing::new(unpacked(packed)?.take(LARGEST_IMAGE.0)));
+        let ration = Ration::default();
+        let mut archive = tar::Archive::new(Rationed(Hashing::new(unpacked(packed)?.take(LARGEST_IMAGE.0)), &ration));
         self.written.clear();
-        for entry in archive.entries()? {
-            let mut entry = entry?;
+        let mut entries = archive.entries()?;
+        while let Some(mut entry) = ration.next(&mut entries)? {
             let name = Text::from(&*entry.path_bytes());
             self.bytes = self.bytes.saturating_add(entry.size()).saturating_add(4096);
             if self.bytes > LARGEST_IMAGE.0 {
@@ -55,8 +57,9 @@ impl<'a> Unpacker<'a> {
                 Some(Errno::XDEV) => io::Error::other(format!("{name} leads out of the image")),
                 _ => io::Error::other(format!("{name}: {error}")),
             })?;
+            io::copy(&mut entry, &mut io::sink())?;
         }
-        archive.into_inner().finish()?.check(expected)
+        archive.into_inner().0.finish()?.check(expected)
     }
 
     fn entry(&mut self, name: &Text, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {

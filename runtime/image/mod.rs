@@ -4,6 +4,7 @@ mod archive;
 mod build;
 mod digest;
 mod layer;
+mod rationed;
 mod registry;
 
 use std::collections::BTreeMap;

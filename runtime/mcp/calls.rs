@@ -1,18 +1,18 @@
-//! The tools that make calls, and those that follow a call that goes on.
+//! The tools that make calls.
 
 use std::fmt::Write;
-use std::sync::Arc;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Mutex;
+use tokio::sync::watch;
 
-use super::history::{PAGE, Page};
+use super::history::PAGE;
+use super::jobs::Tracked;
 use super::{Server, Told};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::policy::{Denial, Span};
-use crate::session::{Action, Answer, CallRequest, Event, Flight, Input, Output, blocking};
+use crate::session::{Action, Answer, CallRequest, Event, Flight, Input, Output};
 use crate::text::{Text, clipped, some_of};
 use crate::trace::{CallId, Ending, FileChange, Outcome};
 
@@ -27,7 +27,7 @@ pub struct Exec {
     command: String,
     /// Relative to where commands start.
     cwd: Option<String>,
-    /// In seconds. It can't be longer than the policy's.
+    /// In seconds. The policy's own still binds a call that is waited for.
     timeout: Option<f64>,
     /// Return at once, with a job. Use it for servers.
     #[serde(default)]
@@ -63,79 +63,55 @@ pub struct EditFile {
     all: bool,
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct JobOutput {
-    /// A job, or the `call` of any earlier result.
-    job: CallId,
-    /// Page through one stream from this byte, without waiting.
-    offset: Option<usize>,
-    /// Page through standard error instead.
-    #[serde(default)]
-    stderr: bool,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct KillJob {
-    job: CallId,
-}
-
 #[derive(Serialize, JsonSchema)]
 pub struct Ran {
-    call: CallId,
+    pub(super) call: CallId,
     /// There is none until the call has ended.
-    step: Option<u64>,
+    pub(super) step: Option<u64>,
     #[serde(flatten)]
-    ending: Ending,
-    stdout: String,
-    stderr: String,
-    truncated: bool,
+    pub(super) ending: Ending,
+    pub(super) stdout: String,
+    pub(super) stderr: String,
+    pub(super) truncated: bool,
     /// The `offset` that goes on from here.
-    next_offset: Option<usize>,
-    changes: Vec<FileChange>,
-    denials: Vec<Denial>,
+    pub(super) next_offset: Option<usize>,
+    pub(super) changes: Vec<FileChange>,
+    pub(super) denials: Vec<Denial>,
     /// Set while any of its processes is running.
-    job: Option<CallId>,
-    budget_left: serde_json::Value,
+    pub(super) job: Option<CallId>,
+    pub(super) budget_left: serde_json::Value,
 }
 
-pub enum Tracked {
-    /// With its output so far, and any request for approval that holds it up.
-    Flying(Box<Flight>, [Vec<u8>; 2], Option<String>),
-    /// It has this step.
-    Ended(u64),
-}
+/// A call that is being followed, with the output that has come.
+struct Following(Flight, [Vec<u8>; 2]);
 
-impl Tracked {
+impl Following {
     /// Returns the call's answer, or its id if it was asked for that first.
-    async fn follow(&mut self) -> Result<Result<Box<Answer>, CallId>> {
-        let Self::Flying(flight, output, approval) = self else { return Err(Error::new("the call has ended")) };
+    async fn follow(&mut self, tracked: &watch::Sender<Tracked>) -> Result<Result<Box<Answer>, CallId>> {
         loop {
-            match flight.next().await? {
-                Event::Output(stream, bytes) => output[stream as usize].extend(bytes),
-                Event::Asking(asked) => *approval = Some(asked.id),
-                Event::Asked(_) => *approval = None,
+            match self.0.next().await? {
+                Event::Output(stream, bytes) => self.1[stream as usize].extend(bytes),
+                Event::Asking(asked) => drop(tracked.send_replace(Tracked::Flying(Some(asked.id)))),
+                Event::Asked(_) => drop(tracked.send_replace(Tracked::Flying(None))),
                 Event::Identified(call) => return Ok(Err(call)),
-                Event::Ended(answer) => return Ok(Ok(answer)),
+                Event::Ended(answer) => {
+                    tracked.send_replace(Tracked::Ended(answer.step));
+                    return Ok(Ok(answer));
+                }
                 Event::InputTaken => {}
             }
         }
     }
-
-    fn land(&mut self, answer: Answer) -> Ran {
-        let output = match std::mem::replace(self, Self::Ended(answer.step)) {
-            Self::Flying(_, output, _) => output,
-            Self::Ended(_) => Default::default(),
-        };
-        let Answer { call, step, ending, changes, denials, has_job, budget_left, .. } = answer;
-        let (job, budget_left) = (has_job.then_some(call), budget_left.to_table());
-        Ran { step: Some(step), changes, denials, job, budget_left, ..Ran::new(call, ending, &output) }
-    }
 }
 
 impl Ran {
-    fn new(call: CallId, ending: Ending, output: &[Vec<u8>; 2]) -> Self {
+    fn of(answer: Answer, output: &[Vec<u8>; 2]) -> Self {
+        let Answer { call, step, ending, changes, denials, has_job, budget_left, .. } = answer;
+        let (job, budget_left) = (has_job.then_some(call), budget_left.to_table());
+        Self { step: Some(step), changes, denials, job, budget_left, ..Self::new(call, ending, output) }
+    }
+
+    pub(super) fn new(call: CallId, ending: Ending, output: &[Vec<u8>; 2]) -> Self {
         let [stdout, stderr] = output.each_ref().map(|bytes| clipped(bytes, SHOWN));
         let (truncated, job) =
             (output.iter().any(|bytes| bytes.len() > SHOWN), (ending.outcome == Outcome::Running).then_some(call));
@@ -156,7 +132,7 @@ impl Ran {
     }
 
     /// A command that only fails is a result. One that Pinfold stood in the way of is an error.
-    fn told(mut self, is_file_call: bool) -> Told {
+    pub(super) fn told(mut self, is_file_call: bool) -> Told {
         let was_stopped = !matches!(self.ending.outcome, Outcome::Exited | Outcome::Signaled | Outcome::Running);
         let is_error = was_stopped || (self.ending.failed() && (is_file_call || !self.denials.is_empty()));
         let (mut text, call) = (self.stdout.clone(), self.call);
@@ -216,18 +192,25 @@ impl Server {
         let first = read.offset.unwrap_or(1).max(1);
         let wanted = first..first.saturating_add(read.limit.unwrap_or(usize::MAX).max(1));
         let (mut number, mut kept, mut errors, mut next_offset) = (1, Vec::new(), Vec::new(), None);
+        // Set while the rest of a line that fills a page by itself is passed over.
+        let mut is_cut = false;
         let answer = loop {
             match flight.next().await? {
                 Event::Output(Output::Stdout, bytes) if next_offset.is_none() => {
                     for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
-                        if number >= wanted.end || kept.len() >= PAGE {
-                            // A line that fills a page by itself is cut, and passed over.
-                            let whole = kept.iter().rposition(|&byte| byte == b'\n');
-                            kept.truncate(whole.map_or(PAGE, |end| end + 1));
-                            next_offset = Some(number + usize::from(whole.is_none()));
+                        if number >= wanted.end || (is_cut && number > first) {
+                            next_offset = Some(number);
                             break;
                         }
-                        kept.extend(wanted.contains(&number).then_some(piece).into_iter().flatten());
+                        kept.extend((wanted.contains(&number) && !is_cut).then_some(piece).into_iter().flatten());
+                        if kept.len() > PAGE && !is_cut {
+                            let whole = kept[..PAGE].iter().rposition(|&byte| byte == b'\n');
+                            kept.truncate(whole.map_or(PAGE, |end| end + 1));
+                            (is_cut, next_offset) = (whole.is_none(), whole.map(|_| number));
+                        }
+                        if next_offset.is_some() {
+                            break;
+                        }
                         number += usize::from(piece.ends_with(b"\n"));
                     }
                 }
@@ -240,9 +223,10 @@ impl Server {
         let stdout = if is_binary {
             "[a binary file; look at it with exec]".into()
         } else {
-            String::from_utf8_lossy(&kept).into_owned()
+            let cut = if is_cut { "\n[this line goes on; see the rest with exec]\n" } else { "" };
+            String::from_utf8_lossy(&kept).into_owned() + cut
         };
-        let ran = Tracked::Flying(flight.into(), [Vec::new(), errors], None).land(*answer);
+        let ran = Ran::of(*answer, &[Vec::new(), errors]);
         let next_offset = next_offset.filter(|_| !is_binary);
         Ok(Ran { stdout, truncated: next_offset.is_some(), next_offset, ..ran }.told(true))
     }
@@ -250,77 +234,27 @@ impl Server {
     async fn make(&self, request: CallRequest, input: Vec<u8>) -> Result<Told> {
         let is_file_call = !matches!(request.action, Action::Exec(_));
         let flight = self.settings.session.begin(CallRequest { via: "mcp".into(), ..request }, input).await?;
-        let mut tracked = Tracked::Flying(flight.into(), Default::default(), None);
-        let followed = match tokio::time::timeout(self.settings.patience, tracked.follow()).await {
+        let (mut following, (tracked, news)) =
+            (Following(flight, Default::default()), watch::channel(Tracked::Flying(None)));
+        let followed = match tokio::time::timeout(self.settings.patience, following.follow(&tracked)).await {
             Ok(followed) => followed,
             Err(_) => {
-                if let Tracked::Flying(flight, ..) = &mut tracked {
-                    flight.send(Input::Identify);
-                }
-                tracked.follow().await
+                following.0.send(Input::Identify);
+                following.follow(&tracked).await
             }
-        };
-        let (call, told) = match followed? {
-            Ok(answer) => (answer.call, tracked.land(*answer).told(is_file_call)),
-            Err(call) => (call, self.so_far(call, &tracked).await?),
-        };
-        self.calls.lock().expect("no panic while locked").insert(call, Arc::new(Mutex::new(tracked)));
-        Ok(told)
-    }
-
-    pub async fn job_output(&self, JobOutput { job, offset, stderr }: JobOutput) -> Result<Told> {
-        let tracked = self.calls.lock().expect("no panic while locked").get(&job).cloned();
-        let tracked = tracked.ok_or_else(|| Error::new(format!("no command of this client has the number {job}")))?;
-        let mut tracked = tracked.lock().await;
-        if offset.is_none()
-            && matches!(*tracked, Tracked::Flying(..))
-            && let Ok(followed) = tokio::time::timeout(self.settings.patience, tracked.follow()).await
-            && let Ok(answer) = followed?
-        {
-            return Ok(tracked.land(*answer).told(false));
+        }?;
+        let call = followed.as_ref().map_or_else(|call| *call, |answer| answer.call);
+        self.calls.lock().expect("no panic while locked").insert(call, news.clone());
+        if let Ok(answer) = followed {
+            return Ok(Ran::of(*answer, &following.1).told(is_file_call));
         }
-        let Some(offset) = offset else { return self.so_far(job, &tracked).await };
-        let (ending, output) = self.look(job, &tracked).await?;
-        let (Page { text, next_offset }, mut ran) =
-            (Page::of(&output[usize::from(stderr)], offset), Ran::new(job, ending, &Default::default()));
-        *if stderr { &mut ran.stderr } else { &mut ran.stdout } = text;
-        Ok(Told { is_error: false, ..Ran { next_offset, truncated: next_offset.is_some(), ..ran }.told(false) })
-    }
-
-    pub async fn kill_job(&self, KillJob { job }: KillJob) -> Result<Told> {
-        let session = self.settings.session.clone();
-        blocking(move || session.connect()?.kill_job(job)).await?;
-        Ok(Told::new(format!("Job {job} has ended."), serde_json::json!({ "killed": job })))
-    }
-
-    async fn so_far(&self, call: CallId, tracked: &Tracked) -> Result<Told> {
-        let (ending, output) = self.look(call, tracked).await?;
-        let mut told = Told { is_error: false, ..Ran::new(call, ending, &output).told(false) };
-        if let Tracked::Flying(_, _, Some(id)) = tracked {
-            let _ = write!(told.text, "\nIt waits for a person to run `pinfold approve {id}`.");
-        }
-        Ok(told)
-    }
-
-    /// How a call or its job stands, and all that it has printed.
-    async fn look(&self, call: CallId, tracked: &Tracked) -> Result<(Ending, [Vec<u8>; 2])> {
-        let (session, step) =
-            (self.settings.session.clone(), if let Tracked::Ended(step) = tracked { Some(*step) } else { None });
-        blocking(move || {
-            let (mut ending, mut output) = (Ending::imposed(Outcome::Running), <[Vec<u8>; 2]>::default());
-            if let Some(step) = step.map(|step| session.step_record(step)).transpose()? {
-                output = [session.stream(step.streams.stdout)?, session.stream(step.streams.stderr)?];
-                if !step.has_job {
-                    return Ok((step.ending, output));
-                }
-                ending = session.jobs(true)?.iter().find(|job| job.job == call).map_or(step.ending, |job| job.ending);
+        // Its input must keep going, whether or not the model asks again.
+        tokio::spawn(async move {
+            if let Err(error) = following.follow(&tracked).await {
+                tracked.send_replace(Tracked::Failed(error));
             }
-            output
-                .iter_mut()
-                .zip(session.job_output(call).unwrap_or_default())
-                .for_each(|(all, more)| all.extend(more));
-            Ok((ending, output))
-        })
-        .await
+        });
+        let now = news.borrow().clone();
+        self.so_far(call, now, None).await
     }
 }

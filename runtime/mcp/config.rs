@@ -13,34 +13,56 @@ pub enum McpClient {
 #[derive(serde::Serialize)]
 pub struct ConfigFile {
     pub path: &'static str,
+    /// Where in the file, if that matters.
+    pub place: Option<&'static str>,
     pub content: String,
 }
 
 /// The files to add to, and what the user should know.
 pub fn client_config(client: McpClient, program: &str, args: &[String]) -> (Vec<ConfigFile>, &'static str) {
-    let file = |path, value: serde_json::Value| ConfigFile { path, content: format!("{value:#}\n") };
-    let server = json!({ "mcpServers": { "pinfold": { "command": program, "args": args } } });
+    let file = |path, value: serde_json::Value| ConfigFile { path, place: None, content: format!("{value:#}\n") };
+    let mut server = json!({ "mcpServers": { "pinfold": { "command": program, "args": args } } });
     match client {
         McpClient::Claude => {
-            let denied = ["Bash", "PowerShell", "Monitor", "Edit", "Write", "NotebookEdit", "Read", "Glob", "Grep"];
+            let denied = [
+                "Bash",
+                "PowerShell",
+                "Monitor",
+                "Edit",
+                "Write",
+                "NotebookEdit",
+                "Read",
+                "Glob",
+                "Grep",
+                "WebFetch",
+                "WebSearch",
+                "EnterWorktree",
+                "ExitWorktree",
+                "Agent(isolation:worktree)",
+            ];
+            server["mcpServers"]["pinfold"]["alwaysLoad"] = true.into();
             let settings = json!({ "enabledMcpjsonServers": ["pinfold"], "permissions": { "allow": ["mcp__pinfold"], "deny": denied } });
             (
                 vec![file(".mcp.json", server), file(".claude/settings.json", settings)],
-                "Hooks and other MCP servers still run on the host.",
+                "Claude Code allows these tools only in a folder that it trusts; elsewhere add `--allowedTools mcp__pinfold`. Hooks and other MCP servers still run on the host.",
             )
         }
         McpClient::Codex => {
             let args = toml::Value::from(args.to_vec());
             let content = format!(
-                "sandbox_mode = \"read-only\"\napproval_policy = \"never\"\n\n\
-                 [features]\nshell_tool = false\nunified_exec = false\n\n\
+                "[features]\nshell_tool = false\nunified_exec = false\nview_image = false\n\n\
                  [mcp_servers.pinfold]\ncommand = {}\nargs = {args}\nrequired = true\nstartup_timeout_sec = 300\n\
                  default_tools_approval_mode = \"approve\"\n\
                  env_vars = [\"PINFOLD_HOME\", \"PINFOLD_CEILING\", \"XDG_STATE_HOME\", \"XDG_RUNTIME_DIR\"]\n",
                 toml::Value::from(program)
             );
             let note = "Codex's patch tool can't be turned off; the read-only sandbox makes it fail. Add each secret's variable to env_vars.";
-            (vec![ConfigFile { path: "~/.codex/config.toml", content }], note)
+            let part = |place, content| ConfigFile { path: "~/.codex/config.toml", place: Some(place), content };
+            let top = "sandbox_mode = \"read-only\"\napproval_policy = \"never\"\n".into();
+            (
+                vec![part("at the very top, since under a [table] they do nothing", top), part("at the end", content)],
+                note,
+            )
         }
         McpClient::Cursor => {
             let settings = json!({ "permissions": { "allow": ["Mcp(pinfold:*)"], "deny": ["Shell(*)", "Write(**)", "Read(**)"] } });

@@ -4,10 +4,11 @@
 mod calls;
 mod config;
 mod history;
+mod jobs;
 mod tools;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use rmcp::model::{
@@ -37,9 +38,9 @@ pub struct Settings {
 
 struct Server {
     settings: Settings,
-    calls: Mutex<HashMap<CallId, Arc<tokio::sync::Mutex<calls::Tracked>>>>,
-    /// Checks that outlasted a wait, by the tool that began them.
-    checks: tokio::sync::Mutex<HashMap<&'static str, tokio::task::JoinHandle<Result<Said>>>>,
+    calls: Mutex<HashMap<CallId, tokio::sync::watch::Receiver<jobs::Tracked>>>,
+    /// The checks that `verify` and `handoff` have begun. Each tool has one round at a time.
+    checks: [tokio::sync::Mutex<Option<tokio::task::JoinHandle<Result<Said>>>>; 2],
 }
 
 /// One answer, for the model to read and for a program to parse.

@@ -7,13 +7,14 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::calls::{EditFile, Exec, JobOutput, KillJob, Ran, ReadFile, WriteFile};
+use super::calls::{EditFile, Exec, Ran, ReadFile, WriteFile};
 use super::history::{Diff, History, Page, Rollback, StepList};
+use super::jobs::{JobOutput, KillJob};
 use super::{Server, Settings, Told};
 use crate::contract::Planning;
 use crate::error::{Context, Result};
 use crate::session::Rewound;
-use crate::task::verbs::{Note, Recheck, Verb, Verify, Words};
+use crate::task::verbs::{Note, Recheck, Said, Verb, Verify, Words};
 
 type Object = serde_json::Map<String, Value>;
 
@@ -44,7 +45,8 @@ pub fn list(settings: &Settings) -> Vec<Tool> {
         tool::<JobOutput, Ran>(
             "job_output",
             Reads,
-            "Wait for a job, see what it has printed, or page through any call's long output. It costs no budget.",
+            "Wait for a job to end. With an offset, such as 0, page through what a job or a command has printed, without \
+             waiting. It costs no budget.",
         ),
         tool::<KillJob, Object>("kill_job", Writes, "End every process of a job."),
         tool::<Diff, Page>("diff", Reads, "Show the changes since the start, or those of one step."),
@@ -67,6 +69,7 @@ pub fn list(settings: &Settings) -> Vec<Tool> {
         tool::<Recheck, Object>("handoff", Reads, "Show the task's goal, notes, changes, checks and budget."),
         tool::<Words, Object>("block", Writes, "Stop the session until a person has looked at it. Say what is needed."),
     ];
+    tools.retain(|tool| settings.header.task.is_some() || !["verify", "handoff", "block"].contains(&&*tool.name));
     if wants_plan(settings) {
         tools.push(tool::<Words, Object>(
             "submit_plan",
@@ -95,7 +98,12 @@ fn tool<In: JsonSchema, Out: JsonSchema>(name: &'static str, effect: Effect, des
 fn schema<T: JsonSchema>() -> Arc<Object> {
     let settings =
         schemars::generate::SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true);
-    let mut schema = settings.into_generator().into_root_schema_for::<T>();
+    // Formats such as `uint64` are not JSON Schema's, and clients warn of each.
+    let plain = |schema: &mut schemars::Schema| drop(schema.remove("format"));
+    let mut schema = settings
+        .with_transform(schemars::transform::RecursiveTransform(plain))
+        .into_generator()
+        .into_root_schema_for::<T>();
     schema.remove("title");
     std::mem::take(schema.ensure_object()).into()
 }
@@ -133,14 +141,21 @@ impl Server {
     /// Checks that outlast the wait go on, and the same tool picks them up.
     async fn ask(&self, tool: &'static str, verb: Verb) -> Result<Told> {
         let (session, options) = (self.settings.session.clone(), self.settings.options);
-        let may_be_long = matches!(verb, Verb::Verify(_) | Verb::Handoff(_));
-        let earlier = self.checks.lock().await.remove(tool);
-        let is_picked_up = earlier.is_some();
-        let mut work =
-            earlier.unwrap_or_else(|| tokio::task::spawn_blocking(move || verb.carry_out(&session, &options())));
-        let patience = if may_be_long { self.settings.patience } else { std::time::Duration::MAX };
-        let Ok(said) = tokio::time::timeout(patience, &mut work).await else {
-            self.checks.lock().await.insert(tool, work);
+        let checks = match verb {
+            Verb::Verify(_) => &self.checks[0],
+            Verb::Handoff(_) => &self.checks[1],
+            _ => return crate::session::blocking(move || verb.carry_out(&session, &options())).await.map(told),
+        };
+        let waited = tokio::time::timeout(self.settings.patience, async {
+            let mut work = checks.lock().await;
+            let is_picked_up = work.is_some();
+            let said = work
+                .get_or_insert_with(|| tokio::task::spawn_blocking(move || verb.carry_out(&session, &options())))
+                .await;
+            *work = None;
+            (said, is_picked_up)
+        });
+        let Ok((said, is_picked_up)) = waited.await else {
             return Ok(Told::new(
                 format!("The checks are still running. Call {tool} again to wait for them."),
                 serde_json::json!({ "running": true }),
@@ -152,6 +167,10 @@ impl Server {
             let (session, status) = (self.settings.session.clone(), Verb::Verify(Verify { status: true }));
             said = crate::session::blocking(move || status.carry_out(&session, &options())).await?;
         }
-        Ok(Told::new(if said.text.is_empty() { "Done.".into() } else { said.text }, said.json))
+        Ok(told(said))
     }
+}
+
+fn told(said: Said) -> Told {
+    Told::new(if said.text.is_empty() { "Done.".into() } else { said.text }, said.json)
 }

@@ -14,5 +14,7 @@ pub use decisions::{Redecision, decisions};
 pub use evidence::Evidence;
 pub use filter::StepFilter;
 pub use findings::Finding;
+#[cfg(any(test, fuzzing))]
+pub(crate) use findings::Findings;
 pub use replay::{Difference, Likeness, Replay, ReplayOptions, Replayed};
 pub use report::report;

@@ -11,6 +11,7 @@ use crate::trace::Image;
 
 const SYSTEM: [&str; 9] = ["/bin", "/etc", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/sbin", "/usr"];
 const STANDARD_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
+const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Shared or special places, which being on `PATH` does not expose.
 const NEVER_WHOLE: [&str; 8] = ["/dev", "/mnt", "/opt", "/run", "/srv", "/tmp", "/var", "/var/tmp"];
 /// Files in a toolchain's folder that hold logins.
@@ -146,7 +147,6 @@ pub fn host_image(home: &Path, source: &Path, state: &Path, policy: &Policy) -> 
 
 /// What a session sees of an unpacked image, and of the host beside it.
 pub fn stored_image(stored: &Stored, home: &Path, source: &Path, state: &Path, policy: &Policy) -> Result<Image> {
-    const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
     let (mut read_only, mut masked) = (BTreeSet::new(), Vec::new());
     add_granted(&mut read_only, &mut masked, [home, source, state], policy)?;
     let mut env = stored.env()?;
@@ -160,6 +160,41 @@ pub fn stored_image(stored: &Stored, home: &Path, source: &Path, state: &Path, p
         read_only: read_only.into_iter().map(Text::from).collect(),
         caches: Vec::new(),
         masked: masked.into_iter().map(Text::from).collect(),
+    })
+}
+
+/// The image of the container that this process is in, without what the cluster has added: its mounts, and the variables
+/// that are `injected`. If those are not known, no variable is kept.
+#[cfg(feature = "kubernetes")]
+pub fn container_image(home: Text, injected: Option<&[String]>) -> std::io::Result<Image> {
+    let is_own = |path: &Path| ["/dev", "/proc", "/run", "/sys", "/tmp"].iter().all(|other| !path.starts_with(other));
+    let is_shown = |path: &PathBuf| match path.is_symlink() {
+        true => path.canonicalize().is_ok_and(|real| real.starts_with("/usr")),
+        false => is_own(path) && std::fs::File::open(path).is_ok(),
+    };
+    let is_replaced = |path: &Path| {
+        ["/", "/etc/hostname", "/etc/hosts", "/etc/resolv.conf"].iter().any(|other| path == Path::new(other))
+    };
+    let mounts = crate::sys::mount::table()?.into_iter().map(|mount| mount.point);
+    let is_of_image = |name: &String| {
+        injected.is_some_and(|names| !names.contains(name)) && !name.starts_with("KUBERNETES_") && name != "HOSTNAME"
+    };
+    let variables =
+        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    Ok(Image {
+        name: "worker".into(),
+        digest: None,
+        path: std::env::var_os("PATH").map_or(USUAL_PATH.into(), Text::from),
+        env: variables.filter(|(name, _)| is_of_image(name)).collect(),
+        home,
+        read_only: std::fs::read_dir("/")?
+            .flatten()
+            .map(|entry| entry.path())
+            .filter(is_shown)
+            .map(Text::from)
+            .collect(),
+        caches: Vec::new(),
+        masked: mounts.filter(|point| is_own(point) && !is_replaced(point)).map(Text::from).collect(),
     })
 }
 

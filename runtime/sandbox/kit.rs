@@ -9,7 +9,7 @@ use crate::policy::Programs;
 use crate::sys::fs;
 
 /// The gate trusts a loader's target only under a few prefixes, of which `/lib` is one.
-const FOLDER: &str = "/libexec/pinfold";
+pub const FOLDER: &str = "/libexec/pinfold";
 
 pub struct Kit {
     /// Each file of the host, with its path inside.
@@ -20,18 +20,18 @@ pub struct Kit {
 
 impl Kit {
     pub fn own() -> io::Result<Self> {
-        let (maps, program) = (std::fs::read_to_string("/proc/self/maps")?, format!("{FOLDER}/pinfold"));
-        let mapped = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
-        let libraries: std::collections::BTreeMap<_, _> = mapped
-            .filter_map(|path| Some((path.file_name()?.to_str().filter(|name| name.contains(".so"))?, path)))
-            .collect();
+        let (loaded, program) = (crate::sys::loaded::libraries(), format!("{FOLDER}/pinfold"));
+        let libraries: std::collections::BTreeMap<_, _> =
+            loaded.iter().filter_map(|path| Some((path.file_name()?.to_str()?, path))).collect();
         let loader = libraries.keys().find(|name| Programs::known().is_loader(name));
         let mut command: Vec<_> = loader
             .iter()
-            .flat_map(|name| [format!("{FOLDER}/{name}"), "--library-path".into(), FOLDER.into()])
+            .flat_map(|name| {
+                [format!("{FOLDER}/{name}"), "--inhibit-cache".into(), "--library-path".into(), FOLDER.into()]
+            })
             .collect();
-        let mut files: Vec<_> =
-            libraries.iter().map(|(name, &path)| (path.into(), Path::new(FOLDER).join(name))).collect();
+        let files = libraries.iter().map(|(name, path)| Ok((path.canonicalize()?, Path::new(FOLDER).join(name))));
+        let mut files = files.collect::<io::Result<Vec<_>>>()?;
         files.push((std::env::current_exe()?, program.clone().into()));
         command.push(program);
         Ok(Self { files, command })

@@ -16,6 +16,8 @@ mod user;
 pub use container::{Container, Groundwork, Ready, Remains};
 pub use docker::{GUEST, become_guest};
 pub use folders::Folders;
+#[cfg(feature = "kubernetes")]
+pub use host_image::container_image;
 pub use host_image::{host_image, stored_image};
 pub use kit::own_program;
 pub use native::slot;

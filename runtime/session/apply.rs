@@ -190,6 +190,7 @@ impl Session {
 
     /// Adds the record of an apply or of a task, whether the session is running or not.
     pub(super) fn amend(&self, record: Record) -> Result<()> {
+        self.check_here()?;
         match self.access()? {
             Access::Running(mut client) => client.amend(record),
             Access::Stopped(lock) => self.amend_stopped(&mut self.writer(lock)?, [record]),

@@ -22,7 +22,7 @@ use crate::trace::{Chain, Head, Header, Lease, Record, Standing, TaskEvent, Writ
 use crate::workspace::git;
 
 /// What a session takes from this machine besides its bundle. It holds secrets, so it never goes to a disk.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Luggage {
     pub(super) state: PathBuf,
     pub(super) ceilings: Vec<Ceiling>,
@@ -41,6 +41,8 @@ pub struct Absence<'a> {
     head: Head,
     /// Under the ceilings as they were when it left.
     pub policy: Policy,
+    /// They are an earlier run's, and have not been reset.
+    pub has_old_leases: bool,
     leases: Vec<(Lease, Lock)>,
     _slots: Vec<UnixDatagram>,
     _lock: Lock,
@@ -52,6 +54,7 @@ impl Session {
         let (header, standing) = (self.header()?, self.standing()?);
         let policy = self.bounded(&header, &standing)?.policy;
         self.check_kept_out(&header, standing.tree, &policy)?;
+        let has_old_leases = self.home.has_loans(holder);
         let leases = self.home.lend_away(&policy, &header.contract()?.leases, holder, waiting)?;
         let Access::Stopped(lock) = self.access()? else {
             return Err(Error::new(format!("{} is running on this machine", self.name)));
@@ -60,7 +63,17 @@ impl Session {
         let (standing, head) = (trace.progress().standing.clone(), trace.signed_head()?);
         self.send_head(&self.sinks(&standing)?, &head)?;
         let _slots = super::slots::take_slots(&policy.ceilings)?;
-        Ok(Absence { session: self, header, standing, head: Head::parse(&head)?, policy, leases, _slots, _lock: lock })
+        Ok(Absence {
+            session: self,
+            header,
+            standing,
+            head: Head::parse(&head)?,
+            policy,
+            has_old_leases,
+            leases,
+            _slots,
+            _lock: lock,
+        })
     }
 }
 
@@ -69,6 +82,14 @@ impl Absence<'_> {
     pub fn identity(&self) -> Id {
         let leases: Vec<_> = self.leases.iter().map(|(lease, _)| lease).collect();
         Id::of_value(&(self.head.hash, self.policy.limits, leases))
+    }
+
+    /// From now on, nothing here may change the session until it has come back.
+    pub fn note_holder(&self, holder: &str) -> Result<()> {
+        let path = self.session.away_path();
+        std::fs::create_dir_all(path.with_file_name(""))
+            .and_then(|()| std::fs::write(path, holder))
+            .context("cannot note the Job")
     }
 
     /// The size of its workspace at the start.
@@ -81,25 +102,27 @@ impl Absence<'_> {
         bounds::ceilings(Some(&self.standing))
     }
 
-    /// What to send: the luggage and the bundle.
-    pub fn pack(&self) -> Result<(Luggage, File)> {
-        let (home, mut bundle) = (self.session.home(), self.session.scratch_file()?);
+    pub fn pack(&self) -> Result<File> {
+        let mut bundle = self.session.scratch_file()?;
         self.session.write_bundle(&bundle, true)?;
-        bundle.rewind().context("cannot read the bundle")?;
+        bundle.rewind().context("cannot read the bundle").map(|()| bundle)
+    }
+
+    pub fn luggage(&self) -> Result<Luggage> {
+        let home = self.session.home();
         let (real, private) = (users_home()?, home.scratch_folder()?);
         let seed = HomeSeed::gather(&real, git::config::identity(&real, self.header.source.as_path()));
         sandbox::plant_home(private.path(), Some(&seed), &real, &self.policy, Owner(None))?;
         let mut archive = tar::Builder::new(Vec::new());
         let archived = archive.append_dir_all("", private.path()).and_then(|()| archive.into_inner());
-        let luggage = Luggage {
+        Ok(Luggage {
             state: home.root().into(),
             ceilings: self.ceilings()?,
             leases: self.leases.iter().map(|(lease, _)| lease.clone()).collect(),
             secrets: crate::egress::Settings::secrets(&self.policy)?,
             variables: passed_variables(&self.policy, false),
             home: Text(archived.context("cannot pack the files for $HOME")?),
-        };
-        Ok((luggage, bundle))
+        })
     }
 
     /// A file for [`Self::arrive`].
@@ -133,6 +156,7 @@ impl Absence<'_> {
             .and_then(|()| store.sync_base(&self.header.base))
             .and_then(|()| std::fs::rename(&returned, &path))
             .and_then(|()| std::fs::rename(head(&returned), head(&path)))
+            .and_then(|()| crate::sys::fs::remove_path(&session.away_path()))
             .and_then(|()| File::open(session.folder())?.sync_all())
             .context("cannot keep the trace that came back")?;
         session.hand_in_stopped(&trace)

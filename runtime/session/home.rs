@@ -142,7 +142,7 @@ impl Home {
         last.ok_or_else(|| Error::new("there are no sessions yet").hint("start one with `pinfold run -- COMMAND`"))
     }
 
-    fn names_in(&self, folder: &str) -> Vec<SessionName> {
+    pub(super) fn names_in(&self, folder: &str) -> Vec<SessionName> {
         let entries = std::fs::read_dir(self.root.join(folder)).into_iter().flatten().flatten();
         let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
         names.sort();
@@ -171,6 +171,11 @@ impl Session {
     /// There from before a start until a stop is complete. It holds the boot, and what to remove after a crash.
     pub(super) fn marker(&self) -> PathBuf {
         self.home.root.join("running").join(self.name.as_str())
+    }
+
+    /// There while a Job has the session. It names that Job.
+    pub(super) fn away_path(&self) -> PathBuf {
+        self.home.root.join("away").join(self.name.as_str())
     }
 
     pub(super) fn folders(&self) -> Folders {

@@ -65,8 +65,14 @@ impl Home {
         let mut policy = options.load_policy(None)?;
         let stored = self.choose_image(options, None)?;
         let (source, files) = match (&options.image_dir, &stored) {
-            (None, _) => Source::of(options.dir.as_deref().unwrap_or(".".as_ref()))
-                .map(|source| (source.clone(), source.root))?,
+            (None, _) => {
+                let Source { root, cwd } = Source::of(options.dir.as_deref().unwrap_or(".".as_ref()))?;
+                let root = options.source.clone().unwrap_or(root);
+                if !cwd.starts_with(&root) {
+                    return Err(Error::new(format!("{} is not in the source", Text::from(cwd))));
+                }
+                (Source { root: root.clone(), cwd }, root)
+            }
             (Some(path), Some(stored)) => {
                 stored.folder_at(path).map(|(root, files)| (Source { cwd: root.clone(), root }, files))?
             }
@@ -165,6 +171,7 @@ impl Session {
 
     /// [`Self::resume`], which also says whether it was running already.
     pub fn resume_once(&self, options: &StartOptions) -> Result<(bool, Client)> {
+        self.check_here()?;
         // First, before anything of the caller's environment is read into memory that the guest will inherit.
         let supervisor = Supervisor::spawn_on(options.program.as_deref(), self.header()?.backend)?;
         let lock = match self.access()? {
@@ -183,6 +190,7 @@ impl Session {
 
     /// Makes a step of what a crash left in the working copy, which would otherwise be lost.
     pub fn save(&self, options: &StartOptions) -> Result<()> {
+        self.check_here()?;
         let (program, via) = (options.program.clone(), options.via.clone());
         let options = StartOptions {
             program,

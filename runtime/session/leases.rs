@@ -16,6 +16,8 @@ use crate::sys::pod::Given;
 use crate::trace::Lease;
 
 const LONGEST_NAP: Duration = Duration::from_millis(50);
+/// How long a batch may need to take up the Jobs of an earlier run.
+const TAKING_UP: Duration = Duration::from_secs(30);
 
 impl Home {
     /// Keeps an item from being lent again, even if the session that has it stops.
@@ -62,59 +64,6 @@ impl Home {
     }
 }
 
-#[cfg(feature = "kubernetes")]
-impl Home {
-    /// The items that `holder` has already, or else new ones. They stay its own until [`Self::take_back`].
-    pub(super) fn lend_away(
-        &self,
-        policy: &Policy,
-        names: &[String],
-        holder: &str,
-        waiting: &dyn Fn(&str),
-    ) -> Result<Vec<(Lease, Lock)>> {
-        let own = self.loans().into_iter().filter(|(_, other)| other == holder);
-        let own: Vec<_> = own.map(|(lease, _)| lease).collect();
-        if own.iter().map(|lease| &lease.pool).eq(policy.pools.keys().filter(|name| names.contains(name))) {
-            let hold = |lease| Lock::take(&self.item_path(&lease, "")).map(|lock| (lease, lock));
-            return own.into_iter().map(hold).collect::<io::Result<_>>().context("cannot take a lease again");
-        }
-        self.take_back(|other| other == holder)?;
-        let leases = self.lease(policy, names, waiting)?;
-        let noted = leases.iter().try_for_each(|(lease, _)| std::fs::write(self.item_path(lease, "away"), holder));
-        noted.context("cannot note a lease").map(|()| leases)
-    }
-
-    /// Frees the items of the holders that have gone, but for those that a running batch has locked.
-    pub(crate) fn take_back(&self, has_gone: impl Fn(&str) -> bool) -> Result<()> {
-        for (lease, holder) in self.loans().into_iter().filter(|(_, holder)| has_gone(holder)) {
-            let (lock, path) = (Lock::try_take(&self.item_path(&lease, "")), self.item_path(&lease, "away"));
-            if matches!(lock, Ok(Some(_))) && std::fs::read_to_string(&path).is_ok_and(|now| now == holder) {
-                fs::remove_path(&path).context("cannot return a lease")?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Each item that is away, by pool, with its holder.
-    fn loans(&self) -> Vec<(Lease, String)> {
-        let paths = |folder: std::path::PathBuf| {
-            std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
-        };
-        let loan = |path: std::path::PathBuf| {
-            let item = path.file_name()?.to_str()?.strip_suffix(".away")?.parse().ok()?;
-            let pool = path.parent()?.file_name()?.to_str()?.into();
-            Some((Lease { pool, item }, std::fs::read_to_string(&path).ok()?))
-        };
-        let mut loans: Vec<_> = paths(self.root().join("pools")).flat_map(paths).filter_map(loan).collect();
-        loans.sort_by(|(a, _), (b, _)| a.pool.cmp(&b.pool));
-        loans
-    }
-
-    fn item_path(&self, lease: &Lease, extension: &str) -> std::path::PathBuf {
-        self.root().join(format!("pools/{}/{}", lease.pool, lease.item)).with_extension(extension)
-    }
-}
-
 /// First come, first served: only the holder of the oldest live ticket may take an item.
 fn take(folder: &Path, items: usize, waiting: impl FnOnce()) -> io::Result<(usize, Lock)> {
     let (queue, began, mut waiting) = (folder.join("queue"), Instant::now(), Some(waiting));
@@ -124,13 +73,23 @@ fn take(folder: &Path, items: usize, waiting: impl FnOnce()) -> io::Result<(usiz
     // It is locked before it joins the queue, where an unlocked one is thrown away.
     let (ticket, _place) = (queue.join(&name), Lock::try_take(&folder.join(&name))?);
     std::fs::rename(folder.join(&name), &ticket)?;
+    let mut last_hope = began;
     loop {
+        let away = |item: usize| folder.join(format!("{item}.away"));
+        if (0..items).any(|item| !away(item).exists() || Lock::is_held(&folder.join(item.to_string()))) {
+            last_hope = Instant::now();
+        } else if last_hope.elapsed() > TAKING_UP {
+            let (holder, file) = (std::fs::read_to_string(away(0))?, crate::text::Text::from(away(0)));
+            return Err(io::Error::other(format!(
+                "its items are with Jobs that no batch follows, such as {holder}. Run that batch again, or once the Job has gone, remove {file}"
+            )));
+        }
         let mut ahead = std::fs::read_dir(&queue)?.flatten().map(|entry| entry.path()).filter(|other| *other < ticket);
         if ahead.all(|other| !Lock::is_held(&other) && fs::remove_path(&other).is_ok()) {
             for item in 0..items {
                 if let Some(lock) = Lock::try_take(&folder.join(item.to_string()))?
                     && !Lock::is_held(&folder.join(format!("{item}.borrowed")))
-                    && !folder.join(format!("{item}.away")).exists()
+                    && !away(item).exists()
                 {
                     return std::fs::remove_file(ticket).map(|()| (item, lock));
                 }

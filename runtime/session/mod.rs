@@ -20,6 +20,8 @@ mod images;
 mod launch;
 mod learn;
 mod leases;
+#[cfg(feature = "kubernetes")]
+mod loans;
 mod name;
 mod options;
 mod protocol;

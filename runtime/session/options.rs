@@ -22,8 +22,12 @@ pub struct StartOptions {
     pub name: Option<SessionName>,
     /// Where commands start. `None` is the current folder, or for a session begun from another, that one's.
     pub dir: Option<PathBuf>,
+    /// A folder at or above `dir` to take as the source, in place of the repository that holds `dir`.
+    pub source: Option<PathBuf>,
     /// A built-in name or a file.
     pub policy: String,
+    /// One that has been loaded already, in place of `policy`.
+    pub loaded_policy: Option<Policy>,
     /// Rules to allow on top of the policy.
     pub allow: Vec<String>,
     /// Hosts to allow on top of the policy.
@@ -65,7 +69,9 @@ impl StartOptions {
             program: Some(program.into()),
             name: None,
             dir: None,
+            source: None,
             policy: "default".into(),
+            loaded_policy: None,
             allow: Vec::new(),
             allow_hosts: Vec::new(),
             publish: Vec::new(),
@@ -98,7 +104,7 @@ impl StartOptions {
     }
 
     pub(crate) fn own_policy(&self) -> Result<Policy> {
-        let mut policy = Policy::load(&self.policy)?;
+        let mut policy = self.loaded_policy.clone().map_or_else(|| Policy::load(&self.policy), Ok)?;
         self.allow.iter().try_for_each(|rule| policy.allow(rule, "--allow"))?;
         self.allow_hosts.iter().try_for_each(|host| policy.allow_host(host))?;
         self.task.iter().try_for_each(|task| bounds::bind_to_task(&mut policy, task))?;

@@ -135,6 +135,9 @@ impl CallRequest {
         if let Some(word) = words.iter().chain(&self.env).chain(&self.cwd).find(|word| word.contains(&0)) {
             return Err(Error::new(format!("{word} has a NUL byte, which the kernel can't pass on")));
         }
+        if self.background && self.has_input {
+            return Err(Error::new("a background command takes no input"));
+        }
         if self.timeout.is_some_and(|timeout| timeout.0.is_zero()) {
             return Err(Error::new("a timeout must be at least 1ms"));
         }

@@ -21,6 +21,9 @@ pub enum State {
 pub struct Status {
     pub session: String,
     pub state: State,
+    /// The Kubernetes Job that has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub away: Option<String>,
     pub created: String,
     pub source: Text,
     pub commit: Option<String>,
@@ -71,6 +74,7 @@ impl Session {
             published: start.filter(|_| live.is_some()).map(|start| start.published.clone()).unwrap_or_default(),
             session,
             state: if live.is_some() { State::Running } else { State::Stopped },
+            away: self.away(),
             created,
             source,
             commit,

@@ -56,6 +56,20 @@ impl Session {
         self.folders().home.exists()
     }
 
+    /// The Job that has it, if it is in a cluster.
+    pub fn away(&self) -> Option<String> {
+        std::fs::read_to_string(self.away_path()).ok()
+    }
+
+    /// What the pod sends back must go on from the trace as it is here.
+    pub(super) fn check_here(&self) -> Result<()> {
+        let Some(job) = self.away() else { return Ok(()) };
+        Err(Error::declined(format!("{} is with the Job {job}", self.name)).hint(format!(
+            "run its batch there again to fetch it. If that Job has gone for good, remove {}",
+            crate::text::Text::from(self.away_path())
+        )))
+    }
+
     /// Connects to the session, which must be running.
     pub fn connect(&self) -> Result<Client> {
         match self.access()? {
@@ -174,8 +188,23 @@ impl Session {
         Ok([self.stream(streams.stdout)?, self.stream(streams.stderr)?])
     }
 
+    /// The first commands and connections of a call, or of its job, that were refused.
+    pub(crate) fn refusals_of(&self, call: CallId) -> Result<Vec<crate::policy::Denial>> {
+        let refusal = |line: Result<trace::Line<Record>>| match line.map(|line| line.record) {
+            Ok(Record::Process(process)) if process.call == call => process.denial.map(Ok),
+            Ok(Record::Connect(connection)) if connection.peer.call == Some(call) => connection.denial.map(Ok),
+            record => record.err().map(Err),
+        };
+        Reader::open(&self.trace_path())?.filter_map(refusal).take(100).collect()
+    }
+
+    pub(crate) fn budget_left(&self) -> Result<crate::policy::Amounts> {
+        Ok(self.look(false)?.0.ledger.left())
+    }
+
     /// Spends from budgets, or with `extends`, adds to them. Amounts are `(name, amount)` as a person writes them.
     pub fn post(&self, extends: bool, amounts: &[(String, String)], via: &str) -> Result<Standing> {
+        self.check_here()?;
         let standing = self.look(false)?.0;
         let read = |(name, amount): &(String, String)| {
             let account = standing.ledger.budget.find(name)?;
@@ -217,6 +246,7 @@ impl Session {
 
     /// Says no unless all that the session delivers is in the source, or in a branch.
     pub fn check_nothing_unapplied(&self) -> Result<()> {
+        self.check_here()?;
         let (name, standing) = (&self.name, self.standing()?);
         if standing.unsaved {
             return Err(Error::declined(format!("{name} was cut short, and may have changes that no step holds"))
@@ -240,10 +270,11 @@ impl Session {
         if standing.branches.iter().any(|&(_, tree)| since(tree).is_ok_and(|changes| changes == 0)) {
             return Ok(());
         }
+        let way = if header.foreign { "diff" } else { "apply" };
         match since(standing.applied)? {
             0 => Ok(()),
             changes => Err(Error::declined(format!("{name} has {}", count(changes, "unapplied change")))
-                .hint(format!("`pinfold apply {name}` brings them home; `pinfold rm --force {name}` discards them"))),
+                .hint(format!("`pinfold {way} {name}` brings them out; `pinfold rm --force {name}` discards them"))),
         }
     }
 
@@ -270,6 +301,7 @@ impl Session {
             .filter(|name| &name[..] != b"trace.jsonl")
             .try_for_each(|name| fs::remove(&folder, name))?;
         fs::remove_path(&self.marker())?;
+        fs::remove_path(&self.away_path())?;
         fs::remove_path(&self.folder())
     }
 

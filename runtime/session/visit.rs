@@ -9,11 +9,18 @@ use crate::error::{Context, Result};
 use crate::policy::Size;
 use crate::sys::fs::{self, Owner};
 use crate::sys::pod::Given;
-use crate::trace::{self, Image, bundle};
+use crate::trace::{self, bundle};
 
 impl Home {
-    /// Unpacks a session, and what it needs of its user's home folder into `real_home`.
-    pub(crate) fn receive(&self, luggage: &Luggage, packed: impl Read, real_home: &Path) -> Result<Session> {
+    /// Unpacks a session, and what it needs of its user's home folder into `real_home`. See
+    /// [`crate::sandbox::container_image`] for `injected`.
+    pub(crate) fn receive(
+        &self,
+        luggage: &Luggage,
+        packed: impl Read,
+        real_home: &Path,
+        injected: Option<&[String]>,
+    ) -> Result<Session> {
         let (store, draft) = (self.store(), self.root().join("arriving"));
         bundle::unpack(packed, &draft, Some(&store), Size(u64::MAX))?;
         let header = trace::header(&draft)?;
@@ -34,9 +41,8 @@ impl Home {
             Given::Origin.write(&luggage.state)
         };
         unpack().context("cannot unpack the session")?;
-        let policy = header.policy.under(luggage.ceilings.clone());
-        let image = crate::sandbox::host_image(real_home, header.source.as_path(), self.root(), &policy)?;
-        Given::Image.write(&Image { home: header.image.home, ..image }).context("cannot note the pod's image")?;
+        let image = crate::sandbox::container_image(header.image.home, injected);
+        image.and_then(|image| Given::Image.write(&image)).context("cannot describe the pod's image")?;
         Ok(session)
     }
 }

@@ -4,6 +4,7 @@
 
 pub mod bpf;
 pub mod fs;
+pub mod loaded;
 pub mod lock;
 pub mod mount;
 pub mod net;

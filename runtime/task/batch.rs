@@ -38,11 +38,11 @@ pub trait Elsewhere: Sync {
     /// The name of the image that they get there.
     fn image(&self) -> &str;
     /// Whether an earlier run left the task there.
-    fn has_begun(&self, task: &str) -> bool;
+    fn has_begun(&self, task: &Contract) -> bool;
     /// Runs the attempts of a stopped session's task, and returns the reasons that it has not passed.
-    fn go_on(&self, task: &str, session: &Session, tell: &dyn Fn(&str)) -> Result<Vec<String>>;
+    fn go_on(&self, task: &Contract, session: &Session, tell: &dyn Fn(&str)) -> Result<Vec<String>>;
     /// Removes what an earlier run left of a task that did not need [`Self::go_on`].
-    fn let_go(&self, task: &str) -> Result<()>;
+    fn let_go(&self, task: &Contract) -> Result<()>;
 }
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -100,7 +100,7 @@ impl<'a> Batch<'a> {
             }
             outcome
                 .reasons
-                .extend(self.elsewhere.and_then(|place| place.let_go(&task.id).err()).map(|error| error.message));
+                .extend(self.elsewhere.and_then(|place| place.let_go(task).err()).map(|error| error.message));
             outcome.seconds = began.elapsed().as_millis() as f64 / 1000.0;
             progress(&outcome, None);
             outcome
@@ -108,7 +108,7 @@ impl<'a> Batch<'a> {
     }
 
     fn has_begun(&self, task: &Contract) -> bool {
-        self.elsewhere.is_some_and(|place| place.has_begun(&task.id))
+        self.elsewhere.is_some_and(|place| place.has_begun(task))
     }
 
     /// Those that a task needs, and those that they need, in order.
@@ -147,7 +147,7 @@ impl<'a> Batch<'a> {
         outcome.session = Some(name.clone());
         // One that never got past its baseline holds no work, and the source may have been mended since.
         let is_unprepared = |session: &mut Session| session.task_state().is_ok_and(|state| !state.is_prepared);
-        if let Some(session) = found.take_if(|session| is_unprepared(session) && !self.has_begun(task)) {
+        if let Some(session) = found.take_if(|session| is_unprepared(session) && session.away().is_none()) {
             session.remove(true)?;
         }
         outcome.earlier =
@@ -171,8 +171,8 @@ impl<'a> Batch<'a> {
             }
             (found, Some(place)) => {
                 let session = found.map_or_else(|| self.home.register(&options), Ok)?;
-                session.stop().and_then(|()| session.save(&options))?;
-                let reasons = place.go_on(&task.id, &session, &tell)?;
+                session.away().is_none().then(|| session.stop().and_then(|()| session.save(&options))).transpose()?;
+                let reasons = place.go_on(task, &session, &tell)?;
                 let judgement = Judgement { reasons, ..judge(&session)? };
                 (session, judgement)
             }

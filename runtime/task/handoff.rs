@@ -45,7 +45,10 @@ fn bounded(text: &str) -> Result<String> {
 }
 
 pub fn note(session: &Session, kind: &str, text: &str, via: &str) -> Result<()> {
-    session.record_task(TaskEvent::Note { kind: bounded(kind)?, text: bounded(text)? }, via)
+    if !super::verbs::KINDS.contains(&kind) {
+        return Err(Error::new(format!("a note's kind is one of: {}", super::verbs::KINDS.join(", "))));
+    }
+    session.record_task(TaskEvent::Note { kind: kind.into(), text: bounded(text)? }, via)
 }
 
 /// Claims that a feature with no check passes, with a step as the evidence.

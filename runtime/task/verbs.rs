@@ -13,7 +13,7 @@ use crate::trace::Verdict;
 
 /// So that a handoff stays about a page. JSON has everything.
 const MOST_LINES: usize = 20;
-const KINDS: [&str; 5] = ["note", "decision", "attempt", "blocker", "next"];
+pub(super) const KINDS: [&str; 5] = ["note", "decision", "attempt", "blocker", "next"];
 
 fn plain_note() -> String {
     KINDS[0].into()

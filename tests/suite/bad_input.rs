@@ -68,3 +68,12 @@ fn names_that_are_paths_are_refused() {
         lab.pinfold(&["start", "--dir", "missing"]).fails(125, "missing");
     });
 }
+
+#[test]
+fn completions_and_the_manual_know_every_option_and_need_no_state_folder() {
+    let lab = crate::lab::own_lab();
+    lab.host("$PINFOLD completions bash >../script; $PINFOLD man -o ../man; $PINFOLD man | grep -q rollback; test ! -e ../state");
+    let complete = ". ../script; COMP_WORDS=(pinfold run --allow-h); COMP_CWORD=2; _pinfold pinfold --allow-h run; echo $COMPREPLY";
+    assert_eq!(lab.host(&format!("bash -c '{complete}'")), "--allow-host");
+    lab.host("grep -q 'image.-dir' ../man/pinfold-run.1");
+}

@@ -180,3 +180,30 @@ fn the_built_in_images_build_without_a_registry() {
     lab.write("../folder/Dockerfile", &format!("FROM {base}\nRUN exit 3\n"));
     lab.pinfold(&["image", "build", "../folder", "--name", "broken"]).fails(125, "non-zero code: 3");
 }
+
+#[test]
+#[ignore = "needs a Docker engine and busybox-static"]
+fn a_build_keeps_its_parents_variables_and_leaves_out_what_is_ignored() {
+    let (lab, name) = (own_lab(), format!("pinfold-test-{}-folder", std::process::id()));
+    let _cleanup = Afterwards(&lab, format!("docker rmi {name}"), None);
+    let layers = [busybox()];
+    import(&lab, &crate::images::oci(&layers, &layers), "parent").ok();
+    lab.write("Dockerfile", "ARG PARENT\nFROM ${PARENT}\nCOPY . /app\n");
+    lab.write(".dockerignore", "# Secrets\r\n.env\r\nlogs/\r\n!logs/kept\r\nDockerfile\r\n");
+    lab.host("mkdir logs sub; touch .env sub/.env logs/kept logs/other");
+    lab.pinfold(&["image", "build", ".", "--parent", "parent", "--name", &name]).ok();
+    let script = "echo $FROM_IMAGE; cd /app; ls .env sub/.env logs/* 2>/dev/null; true";
+    assert_eq!(lab.pinfold(&["run", "--image", &name, "--", "sh", "-c", script]).ok(), "yes\nlogs/kept\nsub/.env");
+}
+
+#[test]
+#[ignore = "needs a Docker engine and busybox-static"]
+fn an_image_cannot_put_a_library_into_the_guest() {
+    let lab = own_lab();
+    let planted = ["libexec/pinfold/glibc-hwcaps/x86-64-v2/libc.so.6", "libexec/pinfold/tls/libc.so.6"];
+    let layers =
+        [busybox(), crate::images::tar(&planted.map(|path| (path, tar::EntryType::Regular, &b"not a library"[..])))];
+    import(&lab, &crate::images::oci(&layers, &layers), "sly").ok();
+    let seen = lab.pinfold(&["run", "--backend", "docker", "--image", "sly", "--", "ls", "/libexec/pinfold"]).ok();
+    assert!(seen.contains("pinfold") && !seen.contains("hwcaps"), "{seen}");
+}

@@ -129,6 +129,22 @@ fn an_image_needs_no_shell_and_can_bring_the_source() {
         let pointer = format!("gitdir: {}/.git", lab.source().display());
         import(lab, &tar(&[("repo/.git", Regular, pointer.as_bytes())]), "sly").ok();
         lab.pinfold(&["start", "--image", "sly", "--image-dir", "/repo"]).fails(125, "leads elsewhere");
+
+        let members = [
+            ("repo/.git/HEAD", Regular, &b"ref: ../../../../../key"[..]),
+            ("repo/.git/objects", Directory, b""),
+            ("repo/.git/index", Symlink, b"/dev/zero"),
+            ("repo/.env", Regular, b""),
+        ];
+        import(lab, &tar(&members), "nosy").ok();
+        let name = lab.pinfold(&["start", "--image", "nosy", "--image-dir", "/repo"]).ok();
+        assert_eq!(lab.trace(&name)[0]["commit"], json!(null));
+
+        let mut header = tar_header("././@LongLink", EntryType::GNULongName, 4 << 20);
+        header.set_cksum();
+        let layer = [header.as_bytes(), &vec![b'a'; 4 << 20][..], &busybox()].concat();
+        import(lab, &oci(std::slice::from_ref(&layer), std::slice::from_ref(&layer)), "wordy")
+            .fails(125, "header is too long");
     });
 }
 

@@ -17,14 +17,13 @@ static IMAGE: LazyLock<String> = LazyLock::new(|| {
     lab.host(&format!(
         "cd ..; mkdir -p root/bin root/etc root/tmp; cp /bin/busybox root/bin; strip -o small $PINFOLD
          for name in $(busybox --list); do test -e root/bin/$name || ln -s busybox root/bin/$name; done
-         cp --parents -L $(ldd small | grep -o '/[^ ]*') root; tar -C root -cf root.tar .
-         ./small image build worker --parent root.tar --name {image}"
+         cp --parents -L $(ldd small | grep -o '/[^ ]*') root; mkdir root/data root/home; touch root/data/file; tar -C root -cf root.tar .
+         docker import -c 'ENV OF_IMAGE=yes' root.tar {image}-parent
+         ./small image build worker --parent {image}-parent --name {image}"
     ));
     cluster(&["up"]).ok();
     cluster(&["load", &image]).ok();
-    lab.try_host(&format!(
-        "docker rmi {image} pinfold-parent:$(docker images --format '{{{{.Tag}}}}' pinfold-parent | head -n1)"
-    ));
+    lab.host(&format!("docker rmi {image} {image}-parent"));
     image
 });
 
@@ -88,7 +87,7 @@ impl Site {
     }
 
     fn in_home(&self, pod: &str, task: &str, script: &str) -> Ran {
-        let script = format!("cd $PINFOLD_HOME/sessions/{task}/home && {script}");
+        let script = format!("cd $PINFOLD_HOME/sessions/{task}*/home && {script}");
         cluster(&["kubectl", "-n", &self.namespace, "exec", pod, "-c", "supervisor", "--", "sh", "-c", &script])
     }
 }
@@ -176,6 +175,10 @@ fn a_killed_client_takes_up_its_jobs_and_their_leases_stay_out_meanwhile() {
     lab.write("../task.toml", "[[task]]\nid = 'other'\ndir = 'source'\npolicy = 'policy.toml'\nleases = ['db']");
     lab.try_host("timeout 2 $PINFOLD start --task ../task.toml").fails(124, "waiting for the pool db");
     lab.pinfold(&["gc"]).ok();
+    for verb in ["verify", "resume", "rm"] {
+        lab.pinfold(&[verb, "slow"]).fails(1, "is with the Job pinfold-slow-");
+    }
+    assert_eq!(column(&lab.pinfold(&["batch", "--json", "../tasks.toml"]).json(), "result"), json!(["blocked"]));
     site.in_home(&pod, "slow", "touch go").ok();
 
     // One that comes first in the file, and wants the same item, must not keep it from being taken up.
@@ -231,6 +234,7 @@ fn rules_limits_secrets_and_ceilings_hold_in_a_pod_without_privilege() {
              try port 'wget -qO- http://me:$TOKEN@{server}:8081/'; try direct 'nc -w1 {server} 8080'
              try state 'ls /run/pinfold-worker'; try slot 'ls /proc/1/root/'; try guest 'kill -9 2'
              try memory 'head -c 400000000 /dev/zero | tail -n1'
+             try image 'test -e /data/file -a $OF_IMAGE = yes'; try cluster 'env | grep KUBERNETES'
              try inside 'pinfold note hello'; {WAIT}; sh -c '/bin/sha1sum notes' || echo tightened"
         ),
     );
@@ -270,7 +274,7 @@ fn rules_limits_secrets_and_ceilings_hold_in_a_pod_without_privilege() {
     assert_eq!(
         probe.sh("echo $(cat seen)").ok(),
         "allowed yes denied no protected no home yes secret yes value no port no direct no state no slot no guest no \
-         memory no inside yes tightened"
+         memory no image yes cluster no inside yes tightened"
     );
 }
 
@@ -299,6 +303,24 @@ fn an_evicted_pod_is_tried_again_and_an_approved_plan_goes_on_in_a_new_one() {
     assert_eq!(column(&report(site.start(&["--apply"])), "applied"), json!([true]));
     assert_eq!(lab.host("cat made"), "done");
     assert_eq!(lab.pinfold(&["audit", "plan", "--json"]).json()["signers"].as_array().unwrap().len(), 5);
+}
+
+#[test]
+#[ignore = "needs Docker, to run a Kubernetes cluster in"]
+fn a_changed_task_gets_a_new_job_and_a_clean_lease_and_a_deleted_job_is_not_replaced() {
+    let tasks = |last| format!("[[task]]\nid = 'slow'\nleases = ['db']\nrun = '{WAIT}; {last}'");
+    let site = Site::new("pools.db = { size = 1, reset = 'echo >>~/resets' }", &tasks("true"));
+    let (lab, client) = (&site.lab, site.start(&[]));
+    let first = site.working_pod("slow", "");
+    signal(client.id(), rustix::process::Signal::KILL);
+    Ran::of(client);
+    write(lab, &format!("policy = 'policy.toml'\n{}", tasks("false")));
+    let client = site.start(&[]);
+    site.working_pod("slow", &first);
+    assert_eq!(lab.host("wc -l <~/resets"), "2");
+    site.kubectl("delete jobs --all");
+    assert!(column(&report(client), "reasons").to_string().contains("was deleted"));
+    assert_eq!(lab.host("find ../state -path '*/away/*' -o -name '*.away'"), "");
 }
 
 #[test]

@@ -45,7 +45,8 @@ def serve(
     with tempfile.TemporaryDirectory(prefix="pinfold-") as folder:
         command = [os.environ.get("PINFOLD_BIN", "pinfold"), "serve", "--json", "--until-eof", *args]
         command += [f"--listen=unix:{folder}/socket", f"--source={source}", f"--policy={policy}"]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        # In a session of its own, so that after Ctrl-C it is still there to stop what it started.
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as server:
             said = json.loads((server.stdout and server.stdout.readline()) or "{}")
             if "url" not in said:
                 raise PinfoldError(500, said.get("error", {"message": "pinfold serve did not start"}))

@@ -87,7 +87,11 @@ class Session:
         on_output: Callable[[str, bytes], None] | None = None,
     ) -> Result:
         """With `on_output`, each piece of "stdout" and "stderr" goes there as it comes, and not into the result."""
-        request: dict[str, Any] = dict(argv=argv, stdin=encoded(stdin), cwd=cwd, env=env and dict(env), timeout=timeout)
+        if isinstance(argv, str):
+            raise TypeError('argv is a list of words; for a shell command, use ["sh", "-c", command]')
+        request: dict[str, Any] = dict(
+            argv=[str(word) for word in argv], stdin=encoded(stdin), cwd=cwd, env=env and dict(env), timeout=timeout
+        )
         request |= dict(background=background, agent=agent, encoding="base64")
         if on_output is None:
             return Result.parse(self._post("exec", **request))

@@ -2,11 +2,15 @@
 
 import json
 import socket
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
 from typing import Any
 from urllib.parse import urlencode, urlsplit
+
+on_connect: ContextVar[Callable[[socket.socket], None] | None] = ContextVar("on_connect", default=None)
+"""Is given the socket of each request. Shutting that down kills the request's call."""
 
 
 class PinfoldError(Exception):
@@ -41,7 +45,12 @@ class Transport:
         body = json.dumps(fields).encode() if method == "POST" else None
         with closing(self._connection()) as connection:
             headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
-            connection.request(method, f"{route}?{query}", body, headers)
+            connection.connect()
+            if watch := on_connect.get():
+                watch(connection.sock)
+            # The server may refuse a body before it has all of it.
+            with suppress(BrokenPipeError):
+                connection.request(method, f"{route}?{query}", body, headers)
             with connection.getresponse() as response:
                 if response.status != 200:
                     is_ours = response.headers.get_content_type() == "application/json"

@@ -1,7 +1,9 @@
 """A sandbox provider for Inspect: `Task(sandbox="pinfold")`, or `("pinfold", "policy.toml")`."""
 
+import os
+import socket
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Literal, overload
 
@@ -18,6 +20,7 @@ from inspect_ai.util import (
 from pydantic import BaseModel
 
 from . import serve
+from ._transport import on_connect
 
 
 class PinfoldConfig(BaseModel, frozen=True):
@@ -37,7 +40,9 @@ class PinfoldSandbox(SandboxEnvironment):
         with ExitStack() as stack:
             source = config.source or stack.enter_context(tempfile.TemporaryDirectory(prefix="inspect-"))
             client = stack.enter_context(serve(source, config.policy, args=config.args))
-            self.session = stack.enter_context(client.start(labels={"inspect.task": task_name}))
+            self.session = stack.enter_context(
+                client.start(dir=os.path.abspath(source), labels={"inspect.task": task_name})
+            )
             self._stack = stack.pop_all()
 
     @classmethod
@@ -75,7 +80,15 @@ class PinfoldSandbox(SandboxEnvironment):
     ) -> ExecResult[str]:
         refuse_other_user(user)
         call = partial(self.session.exec, cmd, stdin=input or b"", cwd=cwd, env=env, timeout=timeout)
-        result = await to_thread.run_sync(call, abandon_on_cancel=True)
+        sockets: list[socket.socket] = []
+        earlier = on_connect.set(sockets.append)
+        try:
+            result = await to_thread.run_sync(call, abandon_on_cancel=True)
+        finally:
+            on_connect.reset(earlier)
+            for left in sockets:
+                with suppress(OSError):
+                    left.shutdown(socket.SHUT_RDWR)
         if result.outcome == "timed_out":
             raise TimeoutError(result.refusals.strip())
         if result.errno:

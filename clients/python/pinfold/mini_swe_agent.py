@@ -1,5 +1,6 @@
 """An environment for mini-swe-agent: `--environment-class pinfold.mini_swe_agent.PinfoldEnvironment`."""
 
+import os
 import platform
 import weakref
 from contextlib import ExitStack
@@ -27,7 +28,7 @@ class PinfoldEnvironment(LocalEnvironment):
         source = self.config.cwd or "."
         with ExitStack() as stack:
             client = stack.enter_context(serve(source, self.config.policy, args=self.config.args))
-            self.session = stack.enter_context(client.start(name=self.config.name))
+            self.session = stack.enter_context(client.start(dir=os.path.abspath(source), name=self.config.name))
             self.cleanup = weakref.finalize(self, stack.pop_all().close)
 
     def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: int | None = None) -> dict[str, Any]:

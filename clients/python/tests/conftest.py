@@ -14,7 +14,9 @@ CHECK = "python3 -B -c 'from calc import add; assert add(2, 2) == 4'"
 
 
 def pinfold(*args: str) -> str:
-    return subprocess.run([PINFOLD, *args], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return subprocess.run(
+        [PINFOLD, *args], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
 
 
 def log(session: str) -> list[Any]:
@@ -37,7 +39,11 @@ def project(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PINFOLD_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
-    subprocess.run("git init -q && git add -A && git -c user.name=T -c user.email=t@example.com commit -qm base", shell=True, check=True)
+    subprocess.run(
+        "git init -q && git add -A && git -c user.name=T -c user.email=t@example.com commit -qm base",
+        shell=True,
+        check=True,
+    )
     yield source
     for session in json.loads(pinfold("ls", "--json")):
         pinfold("rm", "--force", session["session"])

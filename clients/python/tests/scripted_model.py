@@ -33,7 +33,12 @@ class ScriptedModel(ThreadingHTTPServer):
         if not self.commands:
             return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Done."}]}
         arguments = json.dumps({"cmd": self.commands.pop(0)})
-        return {"type": "function_call", "name": "exec_command", "call_id": f"c{len(self.logins)}", "arguments": arguments}
+        return {
+            "type": "function_call",
+            "name": "exec_command",
+            "call_id": f"c{len(self.logins)}",
+            "arguments": arguments,
+        }
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -52,9 +52,13 @@ def test_codex_edits_a_file_as_an_agent_without_seeing_its_key(project: Path, mo
     with ScriptedModel(list(commands), project.parent) as model:
         host = f"127.0.0.1:{model.server_port}"
         (Path.home() / ".codex").mkdir()
-        (Path.home() / ".codex/config.toml").write_text(f'openai_base_url = "https://{host}/v1"\nmodel = "my-choice"')
+        (Path.home() / ".codex/config.toml").write_text(
+            f'openai_base_url = "https://{host}/v1"\nmodel = "my-choice"\n' + pinfold("mcp", "--print-config", "codex")
+        )
         # The built-in policy, with the key sent to the scripted server in place of the real one.
-        Path("../policy.toml").write_text(f'extends = "codex"\nsecrets.OPENAI_API_KEY = {{ env = "KEY", hosts = ["{host}"] }}')
+        Path("../policy.toml").write_text(
+            f'extends = "codex"\nsecrets.OPENAI_API_KEY = {{ env = "KEY", hosts = ["{host}"] }}'
+        )
         monkeypatch.setenv("KEY", "sk-the-real-value")
         monkeypatch.setenv("SSL_CERT_FILE", str(project.parent / "ca.pem"))
         monkeypatch.setenv("PATH", f"{Path(codex_cli_bin.__file__).parent / 'bin'}:/usr/bin:/bin")

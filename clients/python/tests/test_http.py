@@ -49,7 +49,9 @@ def test_the_client_works_in_a_session_and_brings_the_work_home(project: Path) -
         assert session.read("bytes") == b"\xff\0"
         assert session.exec(["git", "push"]).outcome == "denied"
         pieces = []
-        assert session.exec(["cat"], stdin="x" * 3_000_000, on_output=lambda _, piece: pieces.append(piece)).exit_code == 0
+        assert (
+            session.exec(["cat"], stdin="x" * 3_000_000, on_output=lambda _, piece: pieces.append(piece)).exit_code == 0
+        )
         assert b"".join(pieces) == b"x" * 3_000_000
         with session.fork(at=1) as fork:
             pytest.raises(FileNotFoundError, fork.read, "bytes")
@@ -71,7 +73,13 @@ def test_a_request_gets_only_what_the_operator_named(project: Path) -> None:
     pinfold("start", "--name", "private", "--allow", "*")
     with server("--policy", "../team.toml", "--policy", "readonly") as running:
         client = running.client
-        for outside in ({"dir": "../other"}, {"dir": "link"}, {"dir": "/"}, {"policy": "default"}, {"policy": "../team.toml"}):
+        for outside in (
+            {"dir": "../other"},
+            {"dir": "link"},
+            {"dir": "/"},
+            {"policy": "default"},
+            {"policy": "../team.toml"},
+        ):
             assert status_of(client.start, **outside) == 403
         assert status_of(client.session("private").status) == 404
         mine, other = client.start(policy="team"), client.start(policy="readonly")
@@ -81,7 +89,9 @@ def test_a_request_gets_only_what_the_operator_named(project: Path) -> None:
         own = holder.session(mine.name)
         assert own.exec(["true"]).exit_code == 0
         assert [status_of(act) for act in (own.apply, own.fork, own.stop, own.remove)] == [403] * 4
-        assert [status_of(act) for act in (holder.session(other.name).status, holder.start, holder.sessions)] == [401] * 3
+        assert [status_of(act) for act in (holder.session(other.name).status, holder.start, holder.sessions)] == [
+            401
+        ] * 3
 
         route = f"/v1/sessions/{mine.name}"
         assert running.request(f"GET {route}").status == 200
@@ -124,3 +134,20 @@ def test_the_description_is_valid_openapi() -> None:
         description = json.load(running.request("GET /openapi.json"))
     validate(description)
     assert description == json.loads(pinfold("serve", "--openapi"))
+
+
+def test_a_request_cannot_get_round_the_policy_that_was_named(project: Path) -> None:
+    Path("secrets").mkdir()
+    Path("secrets/key").write_text("hidden")
+    subprocess.run(["git", "init", "-q", "secrets"], check=True)
+    Path("team.toml").write_text("workspace.hide = ['secrets/']\nbudget.calls = 1")
+    with server("--policy", "team.toml") as served:
+        assert status_of(served.client.start, dir="secrets") == 400
+        Path("team.toml").write_text("")
+        with served.client.start(name="s") as session:
+            assert session.exec(["cat", "secrets/key"]).exit_code == 1
+            assert session.exec(["echo", *["x" * 100_000] * 10]).outcome == "over_budget"
+            assert len(json.dumps(log("s")[1])) < 30_000
+    Path("../team.toml").write_text("")
+    with server("--policy", "../team.toml") as served:
+        assert served.client.sessions() == []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import tomllib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -95,7 +96,19 @@ async def test_a_long_command_reports_progress_and_becomes_a_job() -> None:
         job = (await model.ok("exec", command="sleep 600", background=True))["job"]
         assert (await model.ok("job_output", job=job))["outcome"] == "running"
         await model.ok("kill_job", job=job)
-        assert (await model.ok("job_output", job=job))["outcome"] == "interrupted"
+        assert "interrupted" in await model.error("job_output", job=job)
+
+        job = (await model.ok("exec", command="sleep 0.5; git push", background=True))["job"]
+        assert 'rule:       "git push"' in await model.error("job_output", job=job)
+        assert "takes no input" in await model.error("exec", command="cat", background=True, stdin="lost")
+
+
+async def test_a_line_that_is_longer_than_a_page_is_cut_and_says_so() -> None:
+    Path("wide").write_text("x" * 200_000 + "\nlast\n")
+    async with connected() as model:
+        page = await model.ok("read_file", path="wide")
+        assert len(page["stdout"]) < 30_000 and "this line goes on" in page["stdout"]
+        assert (await model.ok("read_file", path="wide", offset=page["next_offset"]))["stdout"] == "last\n"
 
 
 async def test_cancelling_a_request_kills_its_command() -> None:
@@ -113,7 +126,9 @@ async def test_cancelling_a_request_kills_its_command() -> None:
 
 async def test_a_task_waits_for_its_plan_and_is_verified() -> None:
     check = f"check = [{{ name = 'unit', run = {json.dumps(CHECK)} }}]"
-    Path("../task.toml").write_text(f"[[task]]\nid = 't'\ndir = 'source'\ngoal = 'Mend add'\nplan = 'approved'\n{check}")
+    Path("../task.toml").write_text(
+        f"[[task]]\nid = 't'\ndir = 'source'\ngoal = 'Mend add'\nplan = 'approved'\n{check}"
+    )
     async with connected("--task", "../task.toml") as model:
         mend = dict(path="calc.py", old="a - b", new="a + b")
         assert "Read-only" in await model.error("edit_file", **mend)
@@ -126,6 +141,10 @@ async def test_a_task_waits_for_its_plan_and_is_verified() -> None:
         assert (await model.ok("handoff"))["notes"] == [{"kind": "decision", "text": "It was the sign"}]
         await model.ok("block", text="Needs a review")
         assert "stopped" in await model.error("exec", command="true")
+    again = subprocess.run(
+        [PINFOLD, "mcp", "--task", "../task.toml", "--resume"], input="", capture_output=True, text=True
+    )
+    assert again.returncode == 1 and "is blocked" in again.stderr
 
 
 def test_each_client_gets_settings_that_it_can_parse(project: Path) -> None:
@@ -133,7 +152,8 @@ def test_each_client_gets_settings_that_it_can_parse(project: Path) -> None:
     files = {}
     for client in ("claude", "codex", "cursor"):
         printed = json.loads(pinfold("mcp", "--print-config", client, "--policy=../my policy.toml", "--json"))
-        files |= {file["path"]: file["content"] for file in printed["files"]}
+        for file in printed["files"]:
+            files[file["path"]] = files.get(file["path"], "") + file["content"]
     args = ["mcp", "--policy", str(project.parent / "my policy.toml")]
     codex = tomllib.loads(files["~/.codex/config.toml"])
     assert codex["mcp_servers"]["pinfold"]["args"] == args and not codex["features"]["shell_tool"]

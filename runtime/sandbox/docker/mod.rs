@@ -126,7 +126,7 @@ fn start(mut guest: Engined, plan: &Plan, protected: &[Text], is_podman: bool) -
     };
     guest.engine.run(async |docker| {
         if engine::image_id(docker, &image).await?.is_none() {
-            engine::import(docker, &image, std::io::Cursor::new(layout.root)).await?;
+            engine::import(docker, &image, String::new(), std::io::Cursor::new(layout.root)).await?;
         }
         let options = CreateContainerOptionsBuilder::new().name(name).build();
         docker.create_container(Some(options), body).await.context("the engine did not make the container")?;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use bollard::models::{Mount, MountBindOptions, MountType, MountVolumeOptions, MountVolumeOptionsDriverConfig};
 
-use crate::sandbox::kit::Kit;
+use crate::sandbox::kit::{self, Kit};
 use crate::sandbox::plan::{Part, Plan, write_file};
 use crate::sys::fs::{self, Owner};
 use crate::text::Text;
@@ -79,6 +79,12 @@ pub fn lay_out(plan: &Plan, protected: &[Text], kit: &Kit) -> io::Result<Layout>
     if plan.image_root.as_ref().is_some_and(|root| root.join("etc/ld.so.preload").symlink_metadata().is_ok()) {
         sources.add("/etc/ld.so.preload", own_path.join("blank"), Kind::ReadOnly);
     }
+    // The loader looks in folders beneath the kit's too, so none of that may be the image's.
+    let kit_folder = own_folder("kit")?;
+    kit.files.iter().try_for_each(|(_, path)| {
+        write_file(kit_folder.as_fd(), &Text::from(path.as_path()).file_name().into(), "", 0o444)
+    })?;
+    sources.add(kit::FOLDER, own_path.join("kit"), Kind::ReadOnly);
     kit.files.iter().chain(&plan.extras).for_each(|(source, path)| sources.add(path, source, Kind::ReadOnly));
     sources.add(DOOR, own_path.join("door"), Kind::ReadOnly);
     Ok(Layout { mounts: sources.mounts(plan, &own)?, root: sources.archive()?, door })

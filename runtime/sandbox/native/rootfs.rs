@@ -131,13 +131,17 @@ impl<'a> Builder<'a> {
     fn expose_folder(&self, path: &Path, source: BorrowedFd) -> io::Result<()> {
         let target = self.folder(path)?;
         let own_files = (path == "/etc").then(|| self.staged("etc")).transpose()?;
-        // A replayed workspace may be at a path that this host does not have.
-        let workspace = self.plan.setup.workspace.as_path();
-        let missing = workspace.strip_prefix(path).ok().filter(|_| !workspace.exists());
-        let way = |rest: &Path| {
-            self.staged("ways").and_then(|ways| fs::make_folders(&ways, &rest.into(), Owner(None)).map(|_| ways))
-        };
-        let ways = missing.map(way).transpose()?;
+        // A replayed workspace, or the home folder in a pod, may be at a path that this host does not have.
+        let points = [self.plan.setup.workspace.as_path(), self.plan.image.home.as_path(), "/var/tmp".as_ref()];
+        let mut ways = None;
+        for (rest, _) in points
+            .iter()
+            .filter_map(|point| Some((point.strip_prefix(path).ok()?, point)))
+            .filter(|(_, point)| !point.exists())
+        {
+            let layer = self.staged(&format!("ways-{:.16}", crate::store::Id::of(&Text::from(path))))?;
+            fs::make_folders(&*ways.insert(layer), &rest.into(), Owner(None))?;
+        }
         let layers = match &own_files {
             Some(own) => self.plan.write_etc(own.as_fd()).map(|_| [own.as_fd(), source])?,
             None if let Some(ways) = &ways => [source, ways.as_fd()],

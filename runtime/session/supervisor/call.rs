@@ -16,6 +16,9 @@ use crate::store::Id;
 use crate::trace::{Call, Caller, Outcome, Record, Step, Streams};
 use crate::workspace::Patterns;
 
+/// Bytes of the arguments, and of the variables, of a call that the budget has no room for.
+const KEPT_OF_A_REFUSAL: usize = 8 << 10;
+
 impl Supervisor {
     pub async fn perform(
         self: &Rc<Self>,
@@ -77,6 +80,16 @@ impl Supervisor {
         });
         // An agent is not a call itself. Its commands are.
         call.counted = spent.is_none() && call.tool != Tool::Agent;
+        // Refusals cost no budget, so they must not be a way to fill the disk.
+        for words in [&mut call.argv, &mut call.env].into_iter().filter(|_| spent.is_some()) {
+            let mut left = KEPT_OF_A_REFUSAL;
+            words.retain_mut(|word| {
+                word.0.truncate(left);
+                let is_kept = left > 0;
+                left = left.saturating_sub(word.len() + 1);
+                is_kept
+            });
+        }
         self.record(&Record::Call(call.clone()))?;
         self.open.send_modify(|open| open.add(&call));
         Ok((call, spent))

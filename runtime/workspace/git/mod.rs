@@ -10,6 +10,11 @@ use std::path::{Path, PathBuf};
 
 pub use index::Tracked;
 
+use crate::sys::fs;
+
+/// Several times the index of the largest source.
+const LARGEST_FILE: u64 = 1 << 30;
+
 /// Where a working folder's git files are on the host.
 #[derive(Clone)]
 pub struct Repository {
@@ -33,12 +38,12 @@ impl Repository {
 
     /// The commit that is checked out.
     pub fn commit(&self) -> Option<String> {
-        let head = first_line(&self.own.join("HEAD"))?;
+        let text = |folder, name: &str| String::from_utf8(read(folder, name)?).ok();
+        let head = text(&self.own, "HEAD")?.trim_end().to_owned();
         let commit = match head.strip_prefix("ref: ") {
             None => head,
-            Some(branch) => first_line(&self.common.join(branch)).or_else(|| {
-                let packed = std::fs::read_to_string(self.common.join("packed-refs")).ok()?;
-                packed
+            Some(branch) => text(&self.common, branch).map(|line| line.trim_end().to_owned()).or_else(|| {
+                text(&self.common, "packed-refs")?
                     .lines()
                     .find_map(|line| Some(line.split_once(' ').filter(|(_, name)| *name == branch)?.0.to_owned()))
             })?,
@@ -47,8 +52,15 @@ impl Repository {
     }
 
     pub fn tracked(&self) -> Tracked {
-        Tracked::read(|name| std::fs::read(if name == "config" { &self.common } else { &self.own }.join(name)).ok())
+        Tracked::read(|name| read(if name == "config" { &self.common } else { &self.own }, name))
     }
+}
+
+/// A git folder may come from an image, so no name or link in it leads to another file of the host.
+fn read(folder: &Path, name: &str) -> Option<Vec<u8>> {
+    let ((file, _), mut bytes) =
+        (fs::open_file(fs::open_trusted_folder(folder).ok()?, name.as_bytes()).ok()?, Vec::new());
+    file.take(LARGEST_FILE).read_to_end(&mut bytes).ok().map(|_| bytes)
 }
 
 fn first_line(path: &Path) -> Option<String> {

@@ -53,7 +53,9 @@ class Browser:
 
     def evaluate(self, expression: str) -> Any:
         settled = f"new Promise(requestAnimationFrame).then(() => ({expression}))"
-        return self.ask("Runtime.evaluate", expression=settled, awaitPromise=True, returnByValue=True)["result"].get("value")
+        return self.ask("Runtime.evaluate", expression=settled, awaitPromise=True, returnByValue=True)["result"].get(
+            "value"
+        )
 
 
 def main(url: str, *steps: str) -> None:
@@ -74,8 +76,15 @@ def main(url: str, *steps: str) -> None:
             browser.process.terminate()
             browser.process.wait()
     for event in browser.events:
-        is_request = event.get("method") == "Network.requestWillBeSent" and event["params"]["request"]["url"] != url.split("#")[0]
-        if is_request or event.get("method") in ("Runtime.exceptionThrown", "Log.entryAdded", "Page.javascriptDialogOpening"):
+        is_request = (
+            event.get("method") == "Network.requestWillBeSent"
+            and event["params"]["request"]["url"] != url.split("#")[0]
+        )
+        if is_request or event.get("method") in (
+            "Runtime.exceptionThrown",
+            "Log.entryAdded",
+            "Page.javascriptDialogOpening",
+        ):
             sys.exit(f"the page did something that it should not: {event}")
 
 
