@@ -4,7 +4,7 @@ use libc::{EAFNOSUPPORT, ENOSYS, EPERM, c_long};
 
 use super::protocol::Setup;
 use crate::sys::bpf::Action::{self, Allow, Fail, Notify, Pretend};
-use crate::sys::bpf::Test::{self, HasAnyOf, Is, IsNull};
+use crate::sys::bpf::Test::{self, HasAnyOf, Is, IsNot, IsNull};
 use crate::sys::bpf::{Program, Rule, compile};
 
 /// A held syscall, by what the guest does about it.
@@ -65,6 +65,20 @@ const REFUSED: &[c_long] = &[
 /// With these, as with ptrace, one process could rewrite another after the gate has checked it.
 const DEBUGGING: &[c_long] = &[libc::SYS_process_vm_writev, libc::SYS_pidfd_getfd];
 
+/// Calls that take ids, with the positions of the users' and of the groups'.
+const TAKING_IDS: &[(c_long, &[u32], &[u32])] = &[
+    (libc::SYS_setuid, &[0], &[]),
+    (libc::SYS_setreuid, &[0, 1], &[]),
+    (libc::SYS_setgid, &[], &[0]),
+    (libc::SYS_setregid, &[], &[0, 1]),
+    (libc::SYS_fchown, &[1], &[2]),
+    (libc::SYS_fchownat, &[2], &[3]),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_chown, &[1], &[2]),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_lchown, &[1], &[2]),
+];
+
 pub fn held(syscall: c_long) -> Option<&'static Held> {
     HELD.iter().find(|(number, _)| *number == syscall).map(|(_, held)| held)
 }
@@ -109,6 +123,13 @@ pub fn program(setup: &Setup) -> Program {
         rule(libc::SYS_socket, &[Is(0, family as u32)], Allow);
     }
     rule(libc::SYS_socket, &[], Fail(EAFNOSUPPORT));
+    // For an id that its user namespace does not have, the kernel says EINVAL, where programs expect EPERM.
+    let (uid, gid) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
+    for &(syscall, users, groups) in TAKING_IDS {
+        for (&at, own) in users.iter().map(|at| (at, uid)).chain(groups.iter().map(|at| (at, gid))) {
+            rule(syscall, &[IsNot(at, own), IsNot(at, u32::MAX)], Fail(EPERM));
+        }
+    }
     // Typing into another call's terminal.
     rule(libc::SYS_ioctl, &[Is(1, libc::TIOCSTI as u32)], Fail(EPERM));
     // Old names for fallocate (FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE).

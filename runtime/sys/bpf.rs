@@ -2,7 +2,7 @@
 //!
 //! Written here because seccompiler has neither a notify action nor a guard against the x32 ABI.
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use libc::{BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
 
 #[cfg(target_arch = "x86_64")]
 const NATIVE_ARCH: u32 = 0xc000_003e;
@@ -31,6 +31,7 @@ pub enum Action {
 #[derive(Clone, Copy)]
 pub enum Test {
     Is(u32, u32),
+    IsNot(u32, u32),
     HasAnyOf(u32, u32),
     /// Both halves are zero.
     IsNull(u32),
@@ -62,7 +63,9 @@ fn search(groups: &[&[&Rule]]) -> Vec<sock_filter> {
     if groups.len() > 4 {
         let (low, high) = groups.split_at(groups.len() / 2);
         let below = search(low);
-        return [vec![jump(BPF_JGE, high[0][0].syscall as u32, below.len(), 0)], below, search(high)].concat();
+        // A conditional jump reaches only 255 instructions.
+        let over = sock_filter { code: (BPF_JMP | BPF_JA) as u16, jt: 0, jf: 0, k: below.len() as u32 };
+        return [vec![jump(BPF_JGE, high[0][0].syscall as u32, 0, 1), over], below, search(high)].concat();
     }
     let mut code = Vec::new();
     for group in groups {
@@ -80,12 +83,14 @@ fn search(groups: &[&[&Rule]]) -> Vec<sock_filter> {
 fn apply(rule: &Rule) -> Vec<sock_filter> {
     let low_half = |argument: u32| ARGUMENTS + 8 * argument;
     let comparisons = rule.tests.iter().flat_map(|test| match *test {
-        Test::Is(argument, value) => vec![(low_half(argument), BPF_JEQ, value)],
-        Test::HasAnyOf(argument, bits) => vec![(low_half(argument), BPF_JSET, bits)],
-        Test::IsNull(argument) => vec![(low_half(argument), BPF_JEQ, 0), (low_half(argument) + 4, BPF_JEQ, 0)],
+        Test::Is(argument, value) => vec![(low_half(argument), BPF_JEQ, value, true)],
+        Test::IsNot(argument, value) => vec![(low_half(argument), BPF_JEQ, value, false)],
+        Test::HasAnyOf(argument, bits) => vec![(low_half(argument), BPF_JSET, bits, true)],
+        Test::IsNull(argument) => [0, 4].map(|half| (low_half(argument) + half, BPF_JEQ, 0, true)).into(),
     });
-    comparisons.fold(vec![answer(rule.action)], |rest, (offset, operation, value)| {
-        [vec![load(offset), jump(operation, value, 0, rest.len())], rest].concat()
+    comparisons.fold(vec![answer(rule.action)], |rest, (offset, operation, value, wanted)| {
+        let (if_true, if_false) = if wanted { (0, rest.len()) } else { (rest.len(), 0) };
+        [vec![load(offset), jump(operation, value, if_true, if_false)], rest].concat()
     })
 }
 

@@ -17,6 +17,11 @@ pub fn as_each_user(test: impl Fn(&Lab)) {
     in_views(&["overlay"], test);
 }
 
+/// For what takes too long to do twice: as an ordinary user alone.
+pub fn as_least_user(test: impl Fn(&Lab)) {
+    test(&Lab::new(rustix::process::geteuid().is_root().then_some(ORDINARY_ID), "overlay"));
+}
+
 /// [`as_each_user`], with both kinds of view.
 pub fn in_each_view(test: impl Fn(&Lab)) {
     in_views(&["overlay", "folder"], test);

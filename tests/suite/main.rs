@@ -32,6 +32,7 @@ mod real_projects;
 mod replaying;
 mod reports;
 mod server;
+mod soak;
 mod tasks;
 mod terminal;
 mod tracing;

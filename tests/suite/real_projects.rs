@@ -1,6 +1,6 @@
 //! Real projects under the untouched default policy give the same results inside as outside.
 
-use crate::lab::{Lab, as_each_user};
+use crate::lab::{Lab, as_each_user, as_least_user};
 
 /// Runs a script inside and then outside, and returns what both printed.
 #[track_caller]
@@ -67,9 +67,65 @@ fn a_published_python_projects_suite_passes_in_a_virtualenv_in_the_source() {
 }
 
 #[test]
-#[ignore = "builds this project twice, which takes minutes"]
-fn this_project_builds_and_passes_its_unit_tests() {
+#[ignore = "needs libpython3.11-testsuite, and takes a minute"]
+fn cpythons_own_tests_of_files_and_processes_pass() {
+    as_least_user(|lab| {
+        // They mostly sleep, so the two sides run at once.
+        let script =
+            "/usr/bin/python3 -m test -v test_os test_shutil test_subprocess test_tempfile test_multiprocessing_fork";
+        let outside = lab.command("sh").args(["-c", &format!("cd ~; {script} 2>&1")]).spawn().unwrap();
+        let results = |printed: String| -> Vec<_> {
+            let lines = printed
+                .lines()
+                .filter(|line| ["Ran ", "OK", "FAIL", "ERROR"].iter().any(|start| line.starts_with(start)));
+            lines.map(|line| line.split(" in ").next().unwrap().to_owned()).collect()
+        };
+        let (inside, outside) = std::thread::scope(|scope| {
+            let outside = scope.spawn(|| crate::lab::Ran::of(outside).out);
+            (lab.pinfold(&["run", "--", "sh", "-c", &format!("{script} 2>&1")]).out, outside.join().unwrap())
+        });
+        assert!(inside.contains("Tests result: SUCCESS"), "{:?}", results(inside));
+        assert_eq!(results(inside), results(outside));
+    });
+}
+
+#[test]
+#[ignore = "needs Go"]
+fn a_go_module_builds_and_passes_its_tests() {
     as_each_user(|lab| {
+        lab.write("go.mod", "module example.com/sum\n\ngo 1.19\n");
+        lab.write(
+            "main.go",
+            "package main\n\nfunc sum(a, b int) int { return a + b }\nfunc main() { println(sum(2, 3)) }\n",
+        );
+        lab.write(
+            "main_test.go",
+            "package main\n\nimport \"testing\"\n\nfunc TestSum(t *testing.T) { t.Log(sum(1, 1)) }\n",
+        );
+        lab.commit_all();
+        let printed =
+            same_inside_and_outside(lab, "", "go vet; go test -v | grep -o '^--- PASS'; go build; ./sum 2>&1");
+        assert_eq!(printed, "--- PASS\n5");
+    });
+}
+
+#[test]
+#[ignore = "needs gdb"]
+fn gdb_stops_a_program_and_reads_its_variables() {
+    as_each_user(|lab| {
+        lab.write("app.c", "int twice(int number) { return 2 * number; }\nint main(void) { return twice(21) - 42; }\n");
+        let policy = lab.policy("commands = { allow = ['gdb', 'iconv'], debug = true }");
+        let script = "cc -g app.c; gdb -batch -ex 'break twice' -ex run -ex 'print number' -ex finish -ex continue a.out \
+                      | grep -oE '[$]. = .*|exited normally'";
+        let inside = lab.pinfold(&["run", "--policy", &policy, "--", "sh", "-ec", script]).ok();
+        assert_eq!((inside.as_str(), &inside), ("$1 = 21\n$2 = 42\nexited normally", &lab.host(script)));
+    });
+}
+
+#[test]
+#[ignore = "builds this project, which takes minutes"]
+fn this_project_builds_and_passes_its_unit_tests() {
+    as_least_user(|lab| {
         // The lab's user gets a toolchain and a package cache in its own home folder.
         let provide = "git ls-files -z | xargs -0 cp --parents -t \"$0/source\"
              mkdir \"$0/home/.cargo\"; cp -r \"${CARGO_HOME:-$HOME/.cargo}/registry\" \"$0/home/.cargo\"; chown -R --reference=\"$0\" \"$0/source\" \"$0/home\"
