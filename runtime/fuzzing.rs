@@ -55,7 +55,10 @@ fn trace(bytes: &[u8]) {
     }
     let header = crate::trace::header(&path).ok();
     let mut findings = crate::review::Findings::new(header.as_ref(), None);
-    let _ = crate::trace::Chain::check(&path, Vec::new(), |line| Ok(findings.add(&line.record)));
+    let _ = crate::trace::Chain::check(&path, Vec::new(), |line| {
+        findings.add(&line.record);
+        Ok(())
+    });
     findings.finish();
 }
 

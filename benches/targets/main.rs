@@ -7,6 +7,7 @@ mod calls;
 mod footprint;
 mod fronts;
 mod history;
+mod scale;
 mod workloads;
 
 use bench::Bench;
@@ -14,7 +15,7 @@ use bench::Bench;
 /// Its name, and whether it runs when none is named.
 type Group = (&'static str, bool, fn(&Bench));
 
-const GROUPS: [Group; 14] = [
+const GROUPS: [Group; 18] = [
     ("run", true, calls::run),
     ("exec", true, calls::exec),
     ("fronts", true, fronts::fronts),
@@ -29,6 +30,10 @@ const GROUPS: [Group; 14] = [
     ("build", false, workloads::build),
     ("idle", true, footprint::idle),
     ("log", true, footprint::log),
+    ("history", false, scale::long_history),
+    ("sessions", false, scale::many_sessions),
+    ("file", false, scale::large_file),
+    ("first", false, scale::first_commands),
 ];
 
 fn main() {

@@ -13,7 +13,10 @@ pub fn play() -> Option<u8> {
         session::SUPERVISE => {
             session::supervise(rustix::stdio::stdin(), Backend::from_str(&word(2), false).unwrap_or_default())
         }
-        session::ASKED => Ok(inside::answer(&word(2))),
+        session::ASKED => {
+            inside::answer(&word(2));
+            Ok(())
+        }
         sandbox::GUEST => return Some(sandbox::become_guest() as u8),
         sandbox::slot::SLOT => sandbox::slot::keep(word(2).as_ref()),
         #[cfg(feature = "kubernetes")]

@@ -88,7 +88,7 @@ fn show_step(context: &Context, session: &Session, view: &StepView) -> Result<()
     view.caller.iter().for_each(|caller| {
         out.field("caller", format_args!("uid {}, pid {}, by {}", caller.uid, caller.pid, one_line(&caller.via)))
     });
-    out.field("ended", format_args!("{}, {}", describe_time(&view.time), step.ending.to_string()));
+    out.field("ended", format_args!("{}, {}", describe_time(&view.time), step.ending));
     let (time, cpu) = (describe_duration(step.duration_ms), describe_duration(step.usage.cpu_ms));
     out.field("used", format_args!("{time}, {cpu} of CPU, {} of memory", Size(step.usage.peak_memory)));
     if !step.overlaps.is_empty() {

@@ -170,9 +170,10 @@ impl Trip<'_> {
             }
         });
         let tell = |piece: &[u8]| {
-            Ok(String::from_utf8_lossy(piece)
+            String::from_utf8_lossy(piece)
                 .lines()
-                .for_each(|line| (self.tell)(&crate::text::Text::from(line).to_string())))
+                .for_each(|line| (self.tell)(&crate::text::Text::from(line).to_string()));
+            Ok(())
         };
         self.cluster.api.exec(pod, WATCH, ceilings.fuse(), tell).await
     }

@@ -26,7 +26,10 @@ pub enum Scope {
 
 /// Each session's token, by its name and its trace's identity, so that a call need not read the header.
 #[derive(Default)]
-pub struct Known(Mutex<HashMap<(String, u64, Option<SystemTime>), String>>);
+pub struct Known(Mutex<HashMap<Identity, String>>);
+
+/// A name, and the inode and birth time of its trace.
+type Identity = (String, u64, Option<SystemTime>);
 
 impl Server {
     /// Returns the session that the path names, if it names one.

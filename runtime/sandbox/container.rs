@@ -60,7 +60,7 @@ impl Remains {
         match self {
             Self::Cgroups(paths) => remove_cgroups(&paths.iter().map(|path| path.as_path().into()).collect::<Vec<_>>()),
             // An engine that is down has ended the container, and removes it when it comes back.
-            Self::Container { engine, name } => Ok(drop(engine.remove_container(name))),
+            Self::Container { engine, name } => engine.remove_container(name).or(Ok(())),
         }
     }
 }
@@ -70,9 +70,11 @@ pub struct Mounted<'a> {
     /// A writable handle on the view.
     pub root: OwnedFd,
     pub view: View,
-    /// Takes the protected paths, and waits until the guest has given up its privileges.
-    pub finish: Box<dyn FnOnce(&[Text]) -> Result<Ready> + 'a>,
+    pub finish: Finish<'a>,
 }
+
+/// Takes the protected paths, and waits until the guest has given up its privileges.
+type Finish<'a> = Box<dyn FnOnce(&[Text]) -> Result<Ready> + 'a>;
 
 pub struct Ready {
     pub container: Container,
