@@ -8,7 +8,7 @@ use super::Evidence;
 use super::findings::{Finding, Findings};
 use crate::error::{Error, Result};
 use crate::policy::Size;
-use crate::store::{Contents, Id, Object, Walk, hash_file};
+use crate::store::{Blob, Contents, Id, Object, Walk, hash_file};
 use crate::trace::{Chain, Fault, Head, Header, PublicKey, Record, Signer, bundle};
 
 #[derive(Default)]
@@ -183,11 +183,11 @@ impl Checker<'_> {
             self.largest = self.largest.max(extent.bytes.saturating_add(extent.entries * bundle::ENTRY_COST));
         }
         let mut new = blobs.into_iter().filter(|&blob| self.walk.is_new(blob, None));
-        new.try_for_each(|blob| fits(contents.store.open(blob)?, blob, "its input, output or script"))
+        new.try_for_each(|blob| fits(Blob::Whole(contents.store.open(blob)?), blob, "its input, output or script"))
     }
 }
 
-fn fits(file: std::fs::File, expected: Id, what: impl std::fmt::Display) -> io::Result<()> {
-    let is_same = hash_file(&file, file.metadata()?.len())?.0 == expected;
+fn fits(file: Blob, expected: Id, what: impl std::fmt::Display) -> io::Result<()> {
+    let is_same = hash_file(&file, file.size()?)?.0 == expected;
     is_same.then_some(()).ok_or_else(|| io::Error::other(format!("the stored content of {what} was changed")))
 }

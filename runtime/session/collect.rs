@@ -65,7 +65,13 @@ impl Home {
                     .try_for_each(|layer| workspace::retire_layer(&store, layer))
                     .context("cannot remove a base")?;
             }
-            for (_, path) in batch.iter().filter(|(id, _)| !id.is_some_and(|id| roots.reached.contains(id))) {
+            let spare = batch.into_iter().filter(|(id, _)| !id.is_some_and(|id| roots.reached.contains(id)));
+            let pieces = candidates.is_empty().then(|| store.spare_pieces(&roots.reached)).transpose();
+            for path in &spare
+                .map(|(_, path)| path)
+                .chain(pieces.context("cannot list the store")?.into_iter().flatten())
+                .collect::<Vec<_>>()
+            {
                 let Ok(found) = std::fs::metadata(path) else { continue };
                 (objects, freed_bytes) =
                     (objects + 1, freed_bytes + std::os::unix::fs::MetadataExt::blocks(&found) * 512);

@@ -1,7 +1,7 @@
 //! A frozen copy of a source, and where to find the bytes of a file in any tree built on it.
 //!
 //! A base's bytes are on disk once, in its layers. So a file that is the same as the base's file at
-//! its path may have no object, and every other file has one.
+//! its path may have no object, and every other file has one, or is in pieces.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Id, Kind, Store, TreeId};
+use super::{Blob, Entry, Id, Kind, Store, TreeId};
 use crate::sys::fs;
 use crate::text::Text;
 
@@ -61,17 +61,23 @@ impl Contents {
 
     /// Whether these bytes can be found for `path` without storing them.
     pub fn holds(&self, path: &Text, blob: Id, size: u64) -> io::Result<bool> {
-        Ok(self.is_in_base(path, blob, size)? || self.store.has(blob, size))
+        Ok(self.is_in_base(path, blob, size)?
+            || self.store.has(blob, size)
+            || self.store.pieces_of(blob, size).is_some())
     }
 
-    pub fn open(&self, path: &Text, blob: Id, size: u64) -> io::Result<File> {
+    pub fn open(&self, path: &Text, blob: Id, size: u64) -> io::Result<Blob> {
         let found = if !self.layers.is_empty() && self.is_in_base(path, blob, size)? {
             self.layers.iter().find_map(|layer| fs::open_file(layer, path).ok()).map(|(file, _)| file)
         } else {
             File::open(self.store.path(blob)).ok()
         };
         let whole = found.filter(|file| file.metadata().is_ok_and(|found| found.len() == size));
-        whole.ok_or_else(|| io::Error::other(format!("the stored content of {path} is missing or damaged")))
+        let split = || Some(Blob::Split(self.store.clone(), self.store.pieces_of(blob, size)?, 0));
+        whole
+            .map(Blob::Whole)
+            .or_else(split)
+            .ok_or_else(|| io::Error::other(format!("the stored content of {path} is missing or damaged")))
     }
 
     /// A file's bytes, or a link's target.

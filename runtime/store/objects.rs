@@ -10,14 +10,12 @@ use std::sync::{Arc, Mutex};
 
 use tempfile::NamedTempFile;
 
-use super::Id;
 use super::tree::Node;
+use super::{Id, copy_and_hash, hash_file};
 
 const BLOCK: u64 = 4096;
 /// Past this many objects, one sync of the file system beats a sync of each.
 const MOST_SYNCED_SINGLY: usize = 32;
-/// Files up to this size are read in one piece.
-const BUFFER: usize = 256 << 10;
 
 /// The most of a stream that a policy can keep.
 const LARGEST_READ: u64 = 256 << 20;
@@ -87,6 +85,27 @@ impl Store {
         let size = io::copy(&mut reader, draft.as_file_mut())?;
         let is_whole = hash_file(draft.as_file(), size)? == (expected, size);
         is_whole.then(|| self.publish(draft, expected, size)).transpose().map(|_| is_whole)
+    }
+
+    /// A store of other things than objects, which is laid out in the same way.
+    pub(super) fn part(&self, name: &str) -> Self {
+        Self::at(self.root.join(name))
+    }
+
+    pub(super) fn put_in(&self, part: &str, id: Id, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+        let part = self.part(part);
+        let mut draft = part.draft(id)?;
+        fill(draft.as_file_mut())?;
+        let size = draft.as_file().metadata()?.len();
+        part.publish(draft, id, size)?;
+        self.added.fetch_add(part.added_bytes(), Ordering::Relaxed);
+        self.rely_on_all();
+        Ok(())
+    }
+
+    /// Makes the next sync one of the whole file system.
+    pub(super) fn rely_on_all(&self) {
+        self.unsynced.lock().expect("no panic while locked").resize(MOST_SYNCED_SINGLY + 1, Id::default());
     }
 
     /// Takes in every object of a store on the same file system.
@@ -170,42 +189,4 @@ impl Store {
 
 fn damaged(id: Id, kind: io::ErrorKind) -> io::Error {
     io::Error::new(kind, format!("stored object {id:.16} is missing or damaged"))
-}
-
-/// Hashes the first `size` bytes of a file, or as many as it has.
-pub fn hash_file(file: &File, size: u64) -> io::Result<(Id, u64)> {
-    stream(file, size, |_, _| Ok(()))
-}
-
-/// Copies the first `size` bytes into an empty file, by reflink where it can, and hashes the copy.
-pub fn copy_and_hash(from: &File, size: u64, to: &File) -> io::Result<(Id, u64)> {
-    if size <= BUFFER as u64 {
-        return stream(from, size, |offset, piece| to.write_all_at(piece, offset));
-    }
-    if rustix::fs::ioctl_ficlone(to, from).is_ok() {
-        return hash_file(to, to.metadata()?.len());
-    }
-    // Runs of zeroes become holes, so a sparse file stays sparse.
-    let is_hole = |piece: &[u8]| piece.chunks(4096).all(|page| page == &[0; 4096][..page.len()]);
-    let (id, size) =
-        stream(from, size, |offset, piece| if is_hole(piece) { Ok(()) } else { to.write_all_at(piece, offset) })?;
-    to.set_len(size)?;
-    Ok((id, size))
-}
-
-fn stream(file: &File, size: u64, mut each: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<(Id, u64)> {
-    let mut buffer = vec![0; size.min(BUFFER as u64) as usize];
-    let mut hasher = blake3::Hasher::new();
-    let mut offset = 0;
-    while offset < size {
-        let wanted = (size - offset).min(BUFFER as u64) as usize;
-        let read = file.read_at(&mut buffer[..wanted], offset)?;
-        if read == 0 {
-            break;
-        }
-        hasher.update(&buffer[..read]);
-        each(offset, &buffer[..read])?;
-        offset += read as u64;
-    }
-    Ok((hasher.finalize().into(), offset))
 }

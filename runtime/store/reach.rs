@@ -110,7 +110,8 @@ impl Contents {
                     if hash_file(&self.open(&path, *blob, *size)?, *size)?.0 != *blob =>
                 {
                     // Or it would be taken for the real thing when the same bytes are next stored.
-                    std::fs::remove_file(self.store.path(*blob))?;
+                    crate::sys::fs::remove_path(&self.store.path(*blob))?;
+                    self.store.drop_damaged_pieces(*blob)?;
                     return Err(io::ErrorKind::InvalidData.into());
                 }
                 Some(entry) if entry.folder().is_some() => self.check(&path, known.as_ref(), entry)?,

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Chain, Head, Header, Key, Record, TaskEvent};
 use crate::error::{Context, Error, Result};
 use crate::policy::Size;
-use crate::store::{Contents, Id, Object, Store, Walk, hash_file};
+use crate::store::{Blob, Contents, Id, Object, Store, Walk, hash_file};
 use crate::text::Text;
 
 /// The format of bundles. Every later release must open every earlier version.
@@ -105,11 +105,11 @@ impl<'a> Packing<'a> {
         append(TRACE, length, &mut { trace })?;
         for (&id, place) in &self.objects {
             let mut file = match place {
-                Place::Store => self.contents.store.open(id),
+                Place::Store => self.contents.store.open(id).map(Blob::Whole),
                 Place::Tree(path, size) => self.contents.open(path, id, *size),
-                Place::Artifact(path) => File::open(path.as_path()),
+                Place::Artifact(path) => File::open(path.as_path()).map(Blob::Whole),
             }?;
-            append(&format!("objects/{id}"), file.metadata()?.len(), &mut file)?;
+            append(&format!("objects/{id}"), file.size()?, &mut file)?;
         }
         archive.into_inner()?.finish()?.flush()
     }

@@ -1,5 +1,6 @@
 //! One pass over the doubted paths of a view, which stores what changed.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -9,7 +10,7 @@ use rustix::fs::{FileType, Stat};
 
 use super::watch::{Doubt, Marks, Watcher};
 use super::workers::Workers;
-use crate::store::{Contents, Entry, Kind, Time, hash_file};
+use crate::store::{Contents, Entry, Id, Kind, Pieces, Time, hash_file};
 use crate::sys::fs;
 use crate::text::Text;
 
@@ -142,6 +143,13 @@ impl<'a> Pass<'a> {
         {
             return self.leave(path, size, old);
         }
+        match Pieces::numbers(size).map(|numbers| self.large_file(&file, path, size, numbers)) {
+            Some(Ok(Ok(blob))) => return Ok(Some(Entry::new(&stat, Kind::File { blob, size }))),
+            Some(Ok(Err(needed))) => return self.leave(path, needed, old),
+            Some(Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
+            // It is small, or is being cut short.
+            _ => {}
+        }
         let (mut blob, mut size) = hash_file(&file, size)?;
         let is_same = old.is_some_and(|old| old.kind == Kind::File { blob, size });
         if !is_same && !self.contents.holds(path, blob, size)? {
@@ -151,6 +159,22 @@ impl<'a> Pass<'a> {
             (blob, size) = self.contents.store.put_file(&file, blob, size)?;
         }
         Ok(Some(Entry::new(&stat, Kind::File { blob, size })))
+    }
+
+    /// Returns its name, or how many bytes there was no room for.
+    fn large_file(&self, file: &File, path: &Text, size: u64, numbers: Vec<u64>) -> io::Result<Result<Id, u64>> {
+        let store = &self.contents.store;
+        let mut pieces = Pieces::new(self.workers.map(numbers, |number| Pieces::name(file, size, number))?, size);
+        if self.contents.holds(path, pieces.id(), size)? {
+            return Ok(Ok(pieces.id()));
+        }
+        let (missing, needed) = pieces.missing(store);
+        if !self.room.take(needed) {
+            return Ok(Err(needed));
+        }
+        let stored = self.workers.map(missing, |number| Ok((number, store.put_piece(file, size, number)?)))?;
+        stored.into_iter().for_each(|(number, name)| pieces.replace(number, name));
+        store.put_list(&pieces).map(Ok)
     }
 
     fn leave(&self, path: &Text, size: u64, old: Option<&Entry>) -> io::Result<Option<Entry>> {

@@ -178,3 +178,35 @@ fn a_session_can_begin_with_anothers_workspace() {
             .fails(125, "has secrets/a, which");
     });
 }
+
+#[test]
+fn a_small_change_to_a_large_file_stores_little_and_every_form_of_it_comes_back() {
+    in_each_view(|lab| {
+        lab.host("head -c 20000001 /dev/urandom >data");
+        let session = lab.start("");
+        let change = |script: &str| session.sh(&format!("{script}; cksum data")).ok();
+        let mut sums = vec![change("echo first | dd of=data bs=1M seek=3 conv=notrunc")];
+        let before = lab.store_bytes();
+        for script in
+            ["echo second | dd of=data bs=1M seek=17 conv=notrunc", "echo more >>data", "truncate -s 17M data"]
+        {
+            sums.push(change(script));
+        }
+        assert!(lab.store_bytes() - before < 3 << 20);
+        let other = lab.start("");
+        other.sh("head -c 20M /dev/urandom >other; echo >>data").ok();
+        other.ask("rm", &["--force"]).ok();
+        lab.pinfold(&["gc"]).ok();
+        assert!(lab.store_bytes() - before < 3 << 20);
+        for (step, sum) in (1..).zip(&sums) {
+            session.ask("rollback", &[&format!("{step}")]).ok();
+            assert_eq!(&session.sh("cksum data").ok(), sum);
+        }
+        // A bundle has each form whole, under its plain hash.
+        lab.elsewhere(&["audit", &session.export()]).ok();
+        session.ask("apply", &[]).ok();
+        assert_eq!(lab.host("cksum data"), sums[3]);
+        lab.host("for piece in ../state/store/pieces/objects/*/*; do printf damage | dd of=$piece conv=notrunc; done");
+        assert_eq!(session.ask("audit", &[]).code, 1);
+    });
+}
