@@ -4,9 +4,9 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bollard::Docker;
 use bollard::errors::Error as Said;
 use bollard::query_parameters::RemoveContainerOptions;
+use bollard::{ClientVersion, Docker};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, Result};
@@ -14,6 +14,8 @@ use crate::text::Text;
 
 /// In seconds, until the head of an answer.
 const PATIENCE: u64 = 300;
+/// That of Docker 25, which later engines also take.
+const USUAL_VERSION: ClientVersion = ClientVersion { major_version: 1, minor_version: 44 };
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Engine {
@@ -39,6 +41,15 @@ impl Engine {
 
     /// Runs `work` to its end, on a thread of its own, so that the caller may be in an event loop.
     pub fn run<T: Send>(&self, work: impl AsyncFnOnce(&Docker) -> Result<T> + Send) -> Result<T> {
+        self.run_at(None, work)
+    }
+
+    /// Without a `version` of the API, it agrees on one first.
+    fn run_at<T: Send>(
+        &self,
+        version: Option<&ClientVersion>,
+        work: impl AsyncFnOnce(&Docker) -> Result<T> + Send,
+    ) -> Result<T> {
         let unreachable = |cause: &dyn std::fmt::Display| {
             Error::new(format!("cannot reach a Docker engine at {}: {cause}", Text::from(self.socket.as_path()))).hint(
                 "start Docker or Podman's service, check that you may use its socket, or name another in DOCKER_HOST",
@@ -46,9 +57,13 @@ impl Engine {
         };
         std::os::unix::net::UnixStream::connect(&self.socket).map_err(|error| unreachable(&error))?;
         crate::sys::reactor::run_apart(async || {
-            let docker =
-                Docker::connect_with_unix(&self.socket.to_string_lossy(), PATIENCE, bollard::API_DEFAULT_VERSION);
-            let docker = docker.map_err(|error| unreachable(&error))?.negotiate_version().await;
+            let docker = Docker::connect_with_unix(
+                &self.socket.to_string_lossy(),
+                PATIENCE,
+                version.unwrap_or(bollard::API_DEFAULT_VERSION),
+            );
+            let docker = docker.map_err(|error| unreachable(&error))?;
+            let docker = if version.is_some() { Ok(docker) } else { docker.negotiate_version().await };
             work(&docker.map_err(|error| unreachable(&error))?).await
         })
         .context("cannot start an event loop")?
@@ -61,7 +76,11 @@ impl Engine {
 
     /// The id of an image that it has.
     pub fn image_id(&self, name: &str) -> Result<Option<String>> {
-        self.run(async |docker| image_id(docker, name).await)
+        // Agreeing on a version takes ten times as long as the question, and each start from such an image asks it.
+        match self.run_at(Some(&USUAL_VERSION), async |docker| image_id(docker, name).await) {
+            Ok(Some(id)) => Ok(Some(id)),
+            _ => self.run(async |docker| image_id(docker, name).await),
+        }
     }
 
     /// Returns once the container has gone.

@@ -113,8 +113,9 @@ impl Inside for Shut {
         Peer::default()
     }
 
+    /// It has no loopback of its own either.
     async fn socket(&self, _: bool) -> io::Result<OwnedFd> {
-        unreachable!("no port is published")
+        Err(io::ErrorKind::Unsupported.into())
     }
 
     /// It comes before any connection is made.

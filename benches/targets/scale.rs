@@ -13,7 +13,11 @@ fn compare(bench: &Bench, source: &Path, sizes: [&str; 2], commands: &[&str]) {
                 format!("export PINFOLD_HOME=\"$PINFOLD_HOME-{side}\"; {}", command.replace("pinfold ", "$0 "));
             bench.time(source, &["sh", "-ec", &script, PINFOLD])
         };
-        let [usual, large] = medians(3, [&mut || time("usual"), &mut || time("large")]);
+        // The first round fills the caches, and is the only one of a command that takes long.
+        let [usual, large] = match [time("usual"), time("large")] {
+            [_, large] if large < Duration::from_secs(2) => medians(3, [&mut || time("usual"), &mut || time("large")]),
+            once => once,
+        };
         row(
             &format!("{command:.43}").replace("pinfold ", ""),
             large,

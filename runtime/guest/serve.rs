@@ -241,7 +241,8 @@ impl Guest<'_> {
         self.jobs.remove(&call);
         self.asked.retain(|_, asked| asked.held().0 != call);
         self.gate.forget(call);
-        if self.jobs.is_empty() {
+        // The first call is often the only one, and then a fork would only delay the stop.
+        if self.jobs.is_empty() && call > 1 {
             self.spawner.make_spare();
         }
     }

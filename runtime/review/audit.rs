@@ -1,6 +1,7 @@
 //! Whether a record is whole: its chain, its signatures, its end, and the content that it names.
 
 use std::io;
+use std::sync::mpsc;
 
 use serde::Serialize;
 
@@ -8,8 +9,10 @@ use super::Evidence;
 use super::findings::{Finding, Findings};
 use crate::error::{Error, Result};
 use crate::policy::Size;
-use crate::store::{Blob, Contents, Id, Object, Walk, hash_file};
-use crate::trace::{Chain, Fault, Head, Header, PublicKey, Record, Signer, bundle};
+use crate::store::{Blob, Contents, Id, Object, TreeId, Walk, hash_file};
+use crate::trace::{Chain, Fault, Head, Header, Line, PublicKey, Record, Signer, bundle};
+
+const CHECKS_AHEAD: usize = 4096;
 
 #[derive(Default)]
 pub struct Demands {
@@ -67,26 +70,35 @@ impl Evidence {
         let has_content = bundle.is_none_or(|bundle| bundle.objects.is_some());
         let contents = header.as_ref().filter(|_| has_content).map(|header| session.contents(header));
         let readable = contents.as_ref().and_then(|contents| contents.as_ref().ok());
-        let mut checker = readable.map(|contents| Checker { contents, walk: Walk::new(&contents.store), largest: 0 });
         let (mut findings, mut has_crashed) = (Findings::new(header.as_ref(), readable), false);
-        let chain = Chain::check(&trace, heads, |line| {
+        let (named, to_check) = mpsc::sync_channel(CHECKS_AHEAD);
+        let (findings_so_far, crashed, contents) = (&mut findings, &mut has_crashed, &contents);
+        let see = move |line: Line<Record>| {
             if let Some(Err(error)) = &contents {
                 return Err(error.message.clone());
             }
-            checker
-                .iter_mut()
-                .try_for_each(|checker| checker.check(&line.record))
-                .map_err(|error| error.to_string())?;
+            let references = line.record.references();
+            if !references.0.is_empty() || !references.1.is_empty() {
+                // The checker has stopped at a fault, or has no content to check.
+                let _ = named.send((line.seq, references));
+            }
             match &line.record {
-                Record::Stop(stop) => has_crashed = stop.crashed,
-                Record::Start(_) => has_crashed = false,
+                Record::Stop(stop) => *crashed = stop.crashed,
+                Record::Start(_) => *crashed = false,
                 _ => {}
             }
-            findings.add(&line.record);
+            findings_so_far.add(&line.record);
             Ok(())
-        })?;
-        if let Some((bundle, checker)) = bundle.zip(checker)
-            && Size(checker.largest) > bundle.limit
+        };
+        let (chain, checked) = std::thread::scope(|scope| {
+            let checker = scope.spawn(move || readable.map(|contents| Checker::check_all(contents, to_check)));
+            let chain = Chain::check(&trace, heads, see);
+            (chain, checker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let (mut chain, (largest, damage)) = (chain?, checked.unwrap_or_default());
+        chain.fault = chain.fault.into_iter().chain(damage).min_by_key(|fault| fault.record);
+        if let Some(bundle) = bundle
+            && Size(largest) > bundle.limit
         {
             return Err(bundle::too_large(bundle.limit));
         }
@@ -165,16 +177,26 @@ fn wrong_signer(signers: &[Signer], expected: Option<PublicKey>) -> Option<Fault
     Some(Fault::at(from, format!("it is not signed by {expected}; the last record is signed by {}", last.key)))
 }
 
+type References = (Vec<TreeId>, Vec<Id>);
+
+/// Reads the content, on a thread of its own, while the trace is being read.
 struct Checker<'a> {
     contents: &'a Contents,
     walk: Walk<'a>,
-    /// The most bytes in any one tree.
     largest: u64,
 }
 
 impl Checker<'_> {
-    fn check(&mut self, record: &Record) -> io::Result<()> {
-        let ((trees, blobs), contents) = (record.references(), self.contents);
+    /// Returns the most bytes in any one tree, and the first record whose content is damaged.
+    fn check_all(contents: &Contents, records: mpsc::Receiver<(u64, References)>) -> (u64, Option<Fault>) {
+        let mut checker = Checker { contents, walk: Walk::new(&contents.store), largest: 0 };
+        let damage =
+            records.into_iter().find_map(|(seq, named)| Some(Fault::at(seq, checker.check(named).err()?.to_string())));
+        (checker.largest, damage)
+    }
+
+    fn check(&mut self, (trees, blobs): References) -> io::Result<()> {
+        let contents = self.contents;
         for tree in trees {
             let extent = self.walk.tree(tree, &mut |object| match object {
                 Object::File { path, blob, size } => fits(contents.open(path, blob, size)?, blob, path),
@@ -183,7 +205,7 @@ impl Checker<'_> {
             self.largest = self.largest.max(extent.bytes.saturating_add(extent.entries * bundle::ENTRY_COST));
         }
         let mut new = blobs.into_iter().filter(|&blob| self.walk.is_new(blob, None));
-        new.try_for_each(|blob| fits(Blob::Whole(contents.store.open(blob)?), blob, "its input, output or script"))
+        new.try_for_each(|blob| fits(contents.store.open(blob)?, blob, "its input, output or script"))
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use super::{Home, Session};
 use crate::error::{Context, Error, Result};
 use crate::policy::Size;
-use crate::store::Id;
+use crate::store::{Id, Pack};
 use crate::sys::fs;
 use crate::text::Text;
 use crate::trace::Key;
@@ -51,7 +51,7 @@ impl Home {
         let limit = limit.context("cannot use $PINFOLD_UNPACK_LIMIT")?.unwrap_or(UNPACK_LIMIT);
         let scratch = self.scratch_folder()?;
         let mut home = Self::open(scratch.path())?;
-        home.is_unpacked = true;
+        home.pack = Some(Pack::new(tempfile::tempfile_in(scratch.path()).context("cannot unpack it")?).into());
         let (trace, store) = (scratch.path().join("trace"), home.store());
         let unpacked = bundle::unpack(packed, &trace, with_content.then_some(&store), limit)?;
         let manifest = Manifest::parse(&unpacked.manifest)?;
@@ -89,7 +89,7 @@ impl Home {
     }
 
     pub(super) fn check_not_unpacked(&self) -> Result<()> {
-        if self.is_unpacked { Err(Error::new("a bundle can only be read, or replayed")) } else { Ok(()) }
+        if self.is_unpacked() { Err(Error::new("a bundle can only be read, or replayed")) } else { Ok(()) }
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::{Session, SessionName};
 use crate::error::{Context, Error, Result};
 use crate::sandbox::Folders;
-use crate::store::Store;
+use crate::store::{Pack, Store};
 use crate::sys::lock::Lock;
 use crate::text::{Text, nearest};
 use crate::trace::{Key, PublicKey, Writer};
@@ -21,7 +21,7 @@ const PARTS: [&str; 7] = ["applying", "sessions", "running", "stage", "store/obj
 pub struct Home {
     root: PathBuf,
     /// Set for the folder that a bundle is unpacked into, where nothing may be started or mended.
-    pub(super) is_unpacked: bool,
+    pub(super) pack: Option<Arc<Pack>>,
 }
 
 impl Home {
@@ -63,7 +63,11 @@ impl Home {
     }
 
     pub(super) fn already_open(root: PathBuf) -> Self {
-        Self { root, is_unpacked: false }
+        Self { root, pack: None }
+    }
+
+    pub(super) fn is_unpacked(&self) -> bool {
+        self.pack.is_some()
     }
 
     pub fn root(&self) -> &Path {
@@ -106,7 +110,9 @@ impl Home {
     }
 
     pub(super) fn store(&self) -> Arc<Store> {
-        Arc::new(Store::at(self.root.join("store")))
+        let mut store = Store::at(self.root.join("store"));
+        store.pack.clone_from(&self.pack);
+        Arc::new(store)
     }
 
     /// The key that signs this folder's traces. It is made when it is first needed.

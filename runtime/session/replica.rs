@@ -24,7 +24,7 @@ impl Home {
     ) -> Result<(Started, Pin)> {
         let supervisor = Supervisor::spawn(
             options,
-            if recorded.home.is_unpacked { trace::Backend::Native } else { recorded.header()?.backend },
+            if recorded.home.is_unpacked() { trace::Backend::Native } else { recorded.header()?.backend },
         )?;
         let (old, user, store) = (recorded.header()?, User::current()?, self.store());
         let source = old.source.as_path();
@@ -33,7 +33,7 @@ impl Home {
             return Err(Error::new(format!("the recorded source {} is not a plain absolute path", old.source)));
         }
         let pin = store.pin().context("cannot lock the store")?;
-        let (base, ceilings) = if recorded.home.is_unpacked {
+        let (base, ceilings) = if recorded.home.is_unpacked() {
             let made = store.adopt(&recorded.home.store()).and_then(|()| {
                 let base = Base { layers: vec![crate::sys::fs::random_hex(8)?], tree: old.tree };
                 workspace::build_layer(&store, &base, user.owner()).map(|()| base)

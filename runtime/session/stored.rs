@@ -42,7 +42,7 @@ impl Session {
 
     pub fn header(&self) -> Result<Header> {
         let mut header = trace::header(&self.trace_path())?;
-        if self.home.is_unpacked {
+        if self.home.is_unpacked() {
             (header.base.layers, header.foreign) = (Vec::new(), true);
         }
         if let Some(image) = Given::Image.read().context("cannot read what the pod's image has")? {
@@ -130,7 +130,7 @@ impl Session {
     /// Quicker than [`Self::step`], and without the call and its processes.
     pub fn step_record(&self, number: u64) -> Result<trace::Step> {
         // Bisecting trusts the order and the layout of the records.
-        if self.home.is_unpacked {
+        if self.home.is_unpacked() {
             return Ok(self.step(number)?.step);
         }
         let find = || trace::find_step(&self.trace_path(), number).context("cannot read the trace");
@@ -315,7 +315,7 @@ impl Session {
                 Some(Err(error)) if tries == 2 => return Err(error),
                 Some(Err(_)) => {}
                 // The totals in a bundle's last record name a tree that no audit has looked at.
-                None if self.home.is_unpacked => return Ok((Standing::sum(&self.trace_path())?, None)),
+                None if self.home.is_unpacked() => return Ok((Standing::sum(&self.trace_path())?, None)),
                 None => return Ok((Standing::read(&self.trace_path())?, None)),
             }
         }
@@ -323,7 +323,7 @@ impl Session {
 
     /// For readers, who need not wait for a stopped session's supervisor to finish tidying up.
     fn reach(&self) -> Result<Option<Client>> {
-        if self.home.is_unpacked {
+        if self.home.is_unpacked() {
             return Ok(None);
         }
         if let Some(client) = self.try_connect() {

@@ -68,14 +68,13 @@ impl Contents {
 
     pub fn open(&self, path: &Text, blob: Id, size: u64) -> io::Result<Blob> {
         let found = if !self.layers.is_empty() && self.is_in_base(path, blob, size)? {
-            self.layers.iter().find_map(|layer| fs::open_file(layer, path).ok()).map(|(file, _)| file)
+            self.layers.iter().find_map(|layer| fs::open_file(layer, path).ok()).map(|(file, _)| Blob::Whole(file))
         } else {
-            File::open(self.store.path(blob)).ok()
+            self.store.open(blob).ok()
         };
-        let whole = found.filter(|file| file.metadata().is_ok_and(|found| found.len() == size));
+        let whole = found.filter(|file| file.size().is_ok_and(|found| found == size));
         let split = || Some(Blob::Split(self.store.clone(), self.store.pieces_of(blob, size)?, 0));
         whole
-            .map(Blob::Whole)
             .or_else(split)
             .ok_or_else(|| io::Error::other(format!("the stored content of {path} is missing or damaged")))
     }

@@ -29,6 +29,7 @@ impl ReadAt for File {
 /// The stored content of a file.
 pub enum Blob {
     Whole(File),
+    Small(io::Cursor<Vec<u8>>),
     /// With how much has been read.
     Split(Arc<Store>, Pieces, u64),
 }
@@ -37,6 +38,7 @@ impl Blob {
     pub fn size(&self) -> io::Result<u64> {
         match self {
             Self::Whole(file) => Ok(file.metadata()?.len()),
+            Self::Small(bytes) => Ok(bytes.get_ref().len() as u64),
             Self::Split(_, pieces, _) => Ok(pieces.size()),
         }
     }
@@ -46,6 +48,9 @@ impl ReadAt for Blob {
     fn read_from(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         match self {
             Self::Whole(file) => file.read_at(buffer, offset),
+            Self::Small(bytes) => {
+                io::Read::read(&mut bytes.get_ref().get(offset as usize..).unwrap_or_default(), buffer)
+            }
             Self::Split(store, pieces, _) => pieces.read_at(store, buffer, offset),
         }
     }
@@ -59,6 +64,7 @@ impl io::Read for Blob {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self {
             Self::Whole(file) => file.read(buffer),
+            Self::Small(bytes) => bytes.read(buffer),
             Self::Split(store, pieces, offset) => {
                 pieces.read_at(store, buffer, *offset).inspect(|&read| *offset += read as u64)
             }

@@ -2,16 +2,16 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tempfile::NamedTempFile;
 
+use super::pack::{LARGEST_PACKED, Pack};
 use super::tree::Node;
-use super::{Id, copy_and_hash, hash_file};
+use super::{Blob, Id, copy_and_hash, hash_file};
 
 const BLOCK: u64 = 4096;
 /// Past this many objects, one sync of the file system beats a sync of each.
@@ -27,11 +27,13 @@ pub struct Store {
     /// Objects that this handle relies on and has not synced.
     unsynced: Mutex<Vec<Id>>,
     pub(super) nodes: Mutex<HashMap<Id, Arc<Node>>>,
+    /// Takes the small objects of [`Self::put_stream`].
+    pub pack: Option<Arc<Pack>>,
 }
 
 impl Store {
     pub fn at(root: PathBuf) -> Self {
-        Self { root, added: AtomicU64::new(0), unsynced: Mutex::default(), nodes: Mutex::default() }
+        Self { root, added: AtomicU64::new(0), unsynced: Mutex::default(), nodes: Mutex::default(), pack: None }
     }
 
     pub fn root(&self) -> &Path {
@@ -81,8 +83,16 @@ impl Store {
 
     /// Stores what `reader` has, if it hashes to `expected`. Returns whether it did.
     pub fn put_stream(&self, mut reader: impl io::Read, expected: Id) -> io::Result<bool> {
+        let mut start = Vec::new();
+        (&mut reader).take(LARGEST_PACKED + 1).read_to_end(&mut start)?;
+        if let Some(pack) = self.pack.as_ref().filter(|_| start.len() as u64 <= LARGEST_PACKED) {
+            return (Id::of(&start) == expected)
+                .then(|| pack.put(expected, &start))
+                .transpose()
+                .map(|put| put.is_some());
+        }
         let mut draft = self.draft(expected)?;
-        let size = io::copy(&mut reader, draft.as_file_mut())?;
+        let size = io::copy(&mut start.chain(reader), draft.as_file_mut())?;
         let is_whole = hash_file(draft.as_file(), size)? == (expected, size);
         is_whole.then(|| self.publish(draft, expected, size)).transpose().map(|_| is_whole)
     }
@@ -110,6 +120,9 @@ impl Store {
 
     /// Takes in every object of a store on the same file system.
     pub fn adopt(&self, other: &Self) -> io::Result<()> {
+        for id in other.pack.iter().flat_map(|pack| pack.ids()) {
+            self.put(&other.read(id)?)?;
+        }
         for (id, path) in other.object_files()?.into_iter().filter_map(|(id, path)| Some((id?, path))) {
             if !self.has(id, std::fs::metadata(&path)?.len()) {
                 std::fs::create_dir_all(self.folder(id))?;
@@ -121,8 +134,11 @@ impl Store {
         Ok(())
     }
 
-    pub fn open(&self, id: Id) -> io::Result<File> {
-        File::open(self.path(id)).map_err(|error| match error.kind() {
+    pub fn open(&self, id: Id) -> io::Result<Blob> {
+        if let Some(packed) = self.pack.as_ref().and_then(|pack| pack.get(id)) {
+            return packed.map(|bytes| Blob::Small(io::Cursor::new(bytes)));
+        }
+        File::open(self.path(id)).map(Blob::Whole).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => damaged(id, error.kind()),
             kind => io::Error::new(kind, format!("stored object {id:.16}: {error}")),
         })
@@ -134,10 +150,10 @@ impl Store {
     }
 
     pub(super) fn read_up_to(&self, id: Id, most: u64) -> io::Result<Vec<u8>> {
-        let file = self.open(id)?;
-        let size = file.metadata()?.len();
+        let mut file = self.open(id)?;
+        let size = file.size()?;
         let mut bytes = vec![0; if size <= most { size as usize } else { 0 }];
-        file.read_exact_at(&mut bytes, 0)?;
+        file.read_exact(&mut bytes)?;
         Some(bytes).filter(|bytes| Id::of(bytes) == id).ok_or_else(|| damaged(id, io::ErrorKind::InvalidData))
     }
 

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 
 use blake3::hazmat::{self, HasherExt, Mode};
 
+use super::bytes::ReadAt;
 use super::{Id, Reached, Store};
 
 /// A power of two, as a subtree's size must be.
@@ -71,7 +72,7 @@ impl Pieces {
 
     pub(super) fn read_at(&self, store: &Store, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         match self.names.get((offset / PIECE) as usize) {
-            Some(&name) => store.part(PIECES).open(name)?.read_at(buffer, offset % PIECE),
+            Some(&name) => store.part(PIECES).open(name)?.read_from(buffer, offset % PIECE),
             None => Ok(0),
         }
     }

@@ -105,7 +105,7 @@ impl<'a> Packing<'a> {
         append(TRACE, length, &mut { trace })?;
         for (&id, place) in &self.objects {
             let mut file = match place {
-                Place::Store => self.contents.store.open(id).map(Blob::Whole),
+                Place::Store => self.contents.store.open(id),
                 Place::Tree(path, size) => self.contents.open(path, id, *size),
                 Place::Artifact(path) => File::open(path.as_path()).map(Blob::Whole),
             }?;
