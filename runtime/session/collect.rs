@@ -102,6 +102,11 @@ impl Home {
     pub fn prune_layers(&self) -> Result<()> {
         let store = self.store();
         let Some(lock) = store.try_exclude_others().context("cannot lock the store")? else { return Ok(()) };
+        // Usually each source has only its newest base, and no header need be read.
+        let is_tidy = workspace::unused_layers(&store, &HashSet::new(), true).is_ok_and(|layers| layers.is_empty());
+        if is_tidy && workspace::retired_layers(&store).is_empty() {
+            return Ok(());
+        }
         let Ok(headers) = self.sessions().iter().map(Session::header).collect::<Result<Vec<_>>>() else {
             return Ok(());
         };

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::launch::{Started, Supervisor, caller};
+use super::launch::{Started, caller};
+use super::spawn::Supervisor;
 use super::{Session, StartOptions, bounds};
 use crate::error::{Context, Error, Result};
 use crate::policy::{Policy, Size, WorkspaceRules};

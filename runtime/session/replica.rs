@@ -3,8 +3,8 @@
 use std::path::Component;
 
 use super::fork::SCRATCH;
-use super::launch::Supervisor;
 use super::rewind::Rewind;
+use super::spawn::Supervisor;
 use super::{Client, Home, Session, StartOptions, Started, bounds};
 use crate::error::{Context, Error, Result};
 use crate::policy::Policy;

@@ -3,18 +3,15 @@
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use super::protocol::{JobInfo, Live, Postings};
+use super::protocol::{Live, Postings};
 use super::{Client, Home, SessionName};
 use crate::error::{Context, Error, Result};
 use crate::store::{Contents, TreeId};
-use crate::sys::fs;
 use crate::sys::lock::Lock;
 use crate::sys::pod::Given;
-use crate::text::count;
 use crate::trace::Steps;
-use crate::trace::{self, CallId, Header, Posting, Reader, Record, Standing, StepView, Stream, Streams};
+use crate::trace::{self, Header, Posting, Reader, Record, Standing, StepView, Stream};
 use crate::workspace::Delivery;
-use crate::workspace::git::refs;
 
 /// How long to wait for a session that is between running and stopped.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -169,35 +166,6 @@ impl Session {
         self.home.store().read(id).context("cannot read the store")
     }
 
-    /// The jobs that are running, after those that have ended if `with_ended`.
-    pub fn jobs(&self, with_ended: bool) -> Result<Vec<JobInfo>> {
-        let running = self.reach()?.map(|mut client| client.jobs()).transpose()?.unwrap_or_default();
-        let ended = if with_ended { self.ended_jobs()? } else { Vec::new() };
-        let ended =
-            ended.into_iter().map(|(info, _)| info).filter(|info| running.iter().all(|other| other.job != info.job));
-        Ok(ended.chain(running.iter().cloned()).collect())
-    }
-
-    /// What a job has written since its call ended, on standard output and error.
-    pub fn job_output(&self, job: CallId) -> Result<[Vec<u8>; 2]> {
-        if let Some(output) = self.reach()?.map(|mut client| client.job_output(job)).transpose()?.flatten() {
-            return Ok(output);
-        }
-        let ended = self.ended_jobs()?.into_iter().find(|(info, _)| info.job == job);
-        let (_, streams) = ended.ok_or_else(|| Error::new(format!("{} has no job {job}", self.name)))?;
-        Ok([self.stream(streams.stdout)?, self.stream(streams.stderr)?])
-    }
-
-    /// The first commands and connections of a call, or of its job, that were refused.
-    pub(crate) fn refusals_of(&self, call: CallId) -> Result<Vec<crate::policy::Denial>> {
-        let refusal = |line: Result<trace::Line<Record>>| match line.map(|line| line.record) {
-            Ok(Record::Process(process)) if process.call == call => process.denial.map(Ok),
-            Ok(Record::Connect(connection)) if connection.peer.call == Some(call) => connection.denial.map(Ok),
-            record => record.err().map(Err),
-        };
-        Reader::open(&self.trace_path())?.filter_map(refusal).take(100).collect()
-    }
-
     pub(crate) fn budget_left(&self) -> Result<crate::policy::Amounts> {
         Ok(self.look(false)?.0.ledger.left())
     }
@@ -226,85 +194,6 @@ impl Session {
         }
     }
 
-    /// Stops and removes the session. Without `force`, changes that were not applied prevent that.
-    pub fn remove(&self, force: bool) -> Result<()> {
-        let _lock = loop {
-            if !force {
-                self.check_nothing_unapplied()?;
-            }
-            match self.access() {
-                Ok(Access::Running(client)) => drop(client.stop(false)),
-                Ok(Access::Stopped(lock)) => break Some(lock),
-                // Even a session whose trace is damaged can be removed.
-                Err(_) if force && !Lock::is_held(&self.trace_path()) => break None,
-                Err(error) => return Err(error),
-            }
-        };
-        self.settle_with_sinks().or_else(|error| if force { Ok(()) } else { Err(error) })?;
-        self.erase().with_context(|| format!("cannot remove {}", self.name))
-    }
-
-    /// Says no unless all that the session delivers is in the source, or in a branch.
-    pub fn check_nothing_unapplied(&self) -> Result<()> {
-        self.check_here()?;
-        let (name, standing) = (&self.name, self.standing()?);
-        if standing.unsaved {
-            return Err(Error::declined(format!("{name} was cut short, and may have changes that no step holds"))
-                .hint(format!("`pinfold resume {name}` recovers them; `pinfold rm --force {name}` discards them")));
-        }
-        let header = self.header()?;
-        let since = |tree| self.delivery(&header, tree, standing.tree).map(|delivery| delivery.changes.len());
-        let mut set_aside = self.set_aside(&header, &standing)?.into_iter();
-        if let Some((reference, _)) =
-            set_aside.find(|(_, commit)| standing.branches.iter().all(|(branch, _)| branch.commit != *commit))
-        {
-            let way = match reference.strip_prefix("refs/heads/") {
-                Some(branch) => {
-                    format!("`pinfold apply {name} --branch {}` brings them out", crate::text::quote(branch.as_bytes()))
-                }
-                None => format!("`pinfold exec {name} -- git stash pop` brings them back"),
-            };
-            return Err(Error::declined(format!("{name} has commits that only its {reference} holds"))
-                .hint(format!("{way}; `pinfold rm --force {name}` discards them")));
-        }
-        if standing.branches.iter().any(|&(_, tree)| since(tree).is_ok_and(|changes| changes == 0)) {
-            return Ok(());
-        }
-        let way = if header.foreign { "diff" } else { "apply" };
-        match since(standing.applied)? {
-            0 => Ok(()),
-            changes => Err(Error::declined(format!("{name} has {}", count(changes, "unapplied change")))
-                .hint(format!("`pinfold {way} {name}` brings them out; `pinfold rm --force {name}` discards them"))),
-        }
-    }
-
-    /// The branches and the stash whose commits are not checked out, and so are in no delivery.
-    pub fn set_aside(
-        &self,
-        header: &Header,
-        standing: &Standing,
-    ) -> Result<std::collections::BTreeMap<String, String>> {
-        if standing.tree == header.tree {
-            return Ok(Default::default());
-        }
-        let contents = self.contents(header)?;
-        let [start, now] = [header.tree, standing.tree].map(|tree| contents.store.root_of(tree));
-        start.and_then(|start| refs::set_aside(&contents, &start, &now?)).context("cannot read the session's branches")
-    }
-
-    /// Deletes the session's folder. The trace goes last, since it holds the lock.
-    pub(super) fn erase(&self) -> std::io::Result<()> {
-        self.remove_remains()?;
-        let folder = fs::open_trusted_folder(&self.folder())?;
-        fs::list(&folder)?
-            .iter()
-            .filter(|name| &name[..] != b"trace.jsonl")
-            .try_for_each(|name| fs::remove(&folder, name))?;
-        fs::remove_path(&self.marker())?;
-        fs::remove_path(&self.away_path())?;
-        fs::remove_path(&self.folder())
-    }
-
     pub(super) fn look(&self, settle: bool) -> Result<(Standing, Option<Live>)> {
         // The second try is for a supervisor that stops while it is being asked.
         let mut tries = 0;
@@ -322,7 +211,7 @@ impl Session {
     }
 
     /// For readers, who need not wait for a stopped session's supervisor to finish tidying up.
-    fn reach(&self) -> Result<Option<Client>> {
+    pub(super) fn reach(&self) -> Result<Option<Client>> {
         if self.home.is_unpacked() {
             return Ok(None);
         }
@@ -361,19 +250,6 @@ impl Session {
 
     pub(super) fn try_connect(&self) -> Option<Client> {
         self.at_socket(UnixStream::connect).ok().map(|socket| Client::new(self.name.clone(), socket))
-    }
-
-    fn ended_jobs(&self) -> Result<Vec<(JobInfo, Streams)>> {
-        let mut jobs = Vec::new();
-        for line in Reader::open(&self.trace_path())? {
-            if let Record::JobEnd(end) = line?.record {
-                jobs.push((
-                    JobInfo { job: end.call, argv: end.argv, ending: end.ending, processes: Vec::new() },
-                    end.streams,
-                ));
-            }
-        }
-        Ok(jobs)
     }
 }
 

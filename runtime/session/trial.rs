@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::fork::SCRATCH;
-use super::launch::{Started, Supervisor};
+use super::launch::Started;
 use super::rewind::conflict_error;
+use super::spawn::Supervisor;
 use super::{Session, StartOptions, bounds};
 use crate::error::{Context, Result};
 use crate::sandbox::User;
