@@ -19,6 +19,7 @@ use crate::error::{Context, Error, Result};
 /// For an API server that does not answer, and for a pod to go.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 const FOR_AN_ANSWER: Duration = Duration::from_secs(30);
+const JOB_NAME: &str = "batch.kubernetes.io/job-name";
 const BUFFER: usize = 256 << 10;
 
 pub struct Api {
@@ -40,7 +41,7 @@ pub enum Failure {
 }
 
 impl Api {
-    /// Also returns the names of `owner`'s Jobs.
+    /// Also returns the names of `owner`'s Jobs, with those of which only a pod is left.
     pub async fn connect(
         context: Option<String>,
         namespace: Option<String>,
@@ -67,7 +68,9 @@ impl Api {
         };
         let own = ListParams::default().labels(&format!("{OWNER}={owner}"));
         let jobs = api.ask("list Jobs", Duration::ZERO, || api.jobs.list_metadata(&own)).await?;
-        Ok((api, jobs.into_iter().filter_map(|job| job.metadata.name).collect()))
+        let pods = api.ask("list pods", Duration::ZERO, || api.pods.list_metadata(&own)).await?;
+        let of_pods = pods.into_iter().filter_map(|pod| pod.metadata.labels?.remove(JOB_NAME));
+        Ok((api, jobs.into_iter().filter_map(|job| job.metadata.name).chain(of_pods).collect()))
     }
 
     pub async fn job(&self, name: &str) -> Result<Option<Job>> {
@@ -97,7 +100,12 @@ impl Api {
         })
         .await?;
         let began = Instant::now();
-        while wait && self.job(name).await?.is_some() {
+        // A Job that someone has deleted goes before its pod does.
+        let own = ListParams::default().labels(&format!("{JOB_NAME}={name}"));
+        let has_pod = async || {
+            Ok::<_, Error>(!self.ask("list pods", PATIENCE, || self.pods.list_metadata(&own)).await?.items.is_empty())
+        };
+        while wait && (self.job(name).await?.is_some() || has_pod().await?) {
             if began.elapsed() > PATIENCE {
                 return Err(Error::new(format!("the pod of the Job {name} has not gone; its node may be down")));
             }

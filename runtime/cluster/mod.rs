@@ -112,9 +112,14 @@ impl Cluster {
     }
 
     /// Its leases go back only when nothing in its pod can be using them.
-    fn remove(&self, job: &str, may_be_working: bool) -> Result<()> {
+    fn remove(&self, job: &str, end: &End) -> Result<()> {
         let holder = self.holder(job);
-        self.runtime.block_on(self.api.delete(job, may_be_working && self.home.has_loans(&holder)))?;
+        let must_wait = match end {
+            End::Returned(_) => false,
+            End::Stale => true,
+            _ => self.home.has_loans(&holder),
+        };
+        self.runtime.block_on(self.api.delete(job, must_wait))?;
         self.home.take_back(|other| other == holder)
     }
 
@@ -143,7 +148,7 @@ impl Elsewhere for Cluster {
                 Err(error) if matches!(self.runtime.block_on(self.api.job(&job)), Ok(None)) => End::Refused(error),
                 Err(error) => return Err(Error::new(format!("{error}; the Job {job} is left for the next run"))),
             };
-            self.remove(&job, !matches!(end, End::Returned(_)))?;
+            self.remove(&job, &end)?;
             let reason = match end {
                 End::Returned(ending) => return ending,
                 End::Unfit(error) | End::Refused(error) => return Err(error),
@@ -162,6 +167,6 @@ impl Elsewhere for Cluster {
 
     fn let_go(&self, task: &Contract) -> Result<()> {
         let job = self.job_name(task);
-        if self.take_up(&job) { self.remove(&job, true) } else { Ok(()) }
+        if self.take_up(&job) { self.remove(&job, &End::Stale) } else { Ok(()) }
     }
 }

@@ -69,6 +69,8 @@ const DEBUGGING: &[c_long] = &[libc::SYS_process_vm_writev, libc::SYS_pidfd_getf
 const TAKING_IDS: &[(c_long, &[u32], &[u32])] = &[
     (libc::SYS_setuid, &[0], &[]),
     (libc::SYS_setreuid, &[0, 1], &[]),
+    (libc::SYS_setresuid, &[0, 1, 2], &[]),
+    (libc::SYS_setresgid, &[], &[0, 1, 2]),
     (libc::SYS_setgid, &[], &[0]),
     (libc::SYS_setregid, &[], &[0, 1]),
     (libc::SYS_fchown, &[1], &[2]),

@@ -7,12 +7,14 @@ use serde::Serialize;
 
 use super::Evidence;
 use super::findings::{Finding, Findings};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::policy::Size;
 use crate::store::{Blob, Contents, Id, Object, TreeId, Walk, hash_file};
 use crate::trace::{Chain, Fault, Head, Header, Line, PublicKey, Record, Signer, bundle};
 
 const CHECKS_AHEAD: usize = 4096;
+/// Enough for the deepest tree that is well formed.
+const STACK: usize = 32 << 20;
 
 #[derive(Default)]
 pub struct Demands {
@@ -91,11 +93,15 @@ impl Evidence {
             Ok(())
         };
         let (chain, checked) = std::thread::scope(|scope| {
-            let checker = scope.spawn(move || readable.map(|contents| Checker::check_all(contents, to_check)));
+            let check = move || readable.map(|contents| Checker::check_all(contents, to_check));
+            let checker = std::thread::Builder::new()
+                .stack_size(STACK)
+                .spawn_scoped(scope, check)
+                .context("cannot start a thread")?;
             let chain = Chain::check(&trace, heads, see);
-            (chain, checker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        });
-        let (mut chain, (largest, damage)) = (chain?, checked.unwrap_or_default());
+            Ok::<_, Error>((chain?, checker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))))
+        })?;
+        let (mut chain, (largest, damage)) = (chain, checked.unwrap_or_default());
         chain.fault = chain.fault.into_iter().chain(damage).min_by_key(|fault| fault.record);
         if let Some(bundle) = bundle
             && Size(largest) > bundle.limit

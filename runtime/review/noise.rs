@@ -15,7 +15,7 @@ static DRAWING: LazyLock<Regex> =
 static TIMING: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         &[
-            r"(?:\b\d+(?:[.,]\d+)? ?(?:ns|µs|us|ms|s|m|h|secs?|seconds?|milliseconds?|mins?|minutes?) ?)+\b",
+            r"(?:\b\d+(?:[.,]\d+)?(?:e-\d+)? ?(?:ns|µs|us|ms|s|m|h|secs?|seconds?|milliseconds?|mins?|minutes?) ?)+\b",
             r"\b\d+(?:\.\d+)? ?[kKMG]?i?(?:B|it|ops)/s\b",
             r"(?:duration|elapsed|time)\w*\W{1,3}\d+\.\d+",
             r"\b\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?Z?)?",

@@ -163,8 +163,8 @@ pub fn stored_image(stored: &Stored, home: &Path, source: &Path, state: &Path, p
     })
 }
 
-/// The image of the container that this process is in, without what the cluster has added: its mounts, and the variables
-/// that are `injected`. If those are not known, no variable is kept.
+/// The image of the container that this process is in, without the variables that the cluster has
+/// `injected`. If those are not known, no variable is kept.
 #[cfg(feature = "kubernetes")]
 pub fn container_image(home: Text, injected: Option<&[String]>) -> std::io::Result<Image> {
     let is_own = |path: &Path| ["/dev", "/proc", "/run", "/sys", "/tmp"].iter().all(|other| !path.starts_with(other));
@@ -172,10 +172,6 @@ pub fn container_image(home: Text, injected: Option<&[String]>) -> std::io::Resu
         true => path.canonicalize().is_ok_and(|real| real.starts_with("/usr")),
         false => is_own(path) && std::fs::File::open(path).is_ok(),
     };
-    let is_replaced = |path: &Path| {
-        ["/", "/etc/hostname", "/etc/hosts", "/etc/resolv.conf"].iter().any(|other| path == Path::new(other))
-    };
-    let mounts = crate::sys::mount::table()?.into_iter().map(|mount| mount.point);
     let is_of_image = |name: &String| {
         injected.is_some_and(|names| !names.contains(name)) && !name.starts_with("KUBERNETES_") && name != "HOSTNAME"
     };
@@ -194,7 +190,7 @@ pub fn container_image(home: Text, injected: Option<&[String]>) -> std::io::Resu
             .map(Text::from)
             .collect(),
         caches: Vec::new(),
-        masked: mounts.filter(|point| is_own(point) && !is_replaced(point)).map(Text::from).collect(),
+        masked: Vec::new(),
     })
 }
 

@@ -51,6 +51,7 @@ pub struct Absence<'a> {
 impl Session {
     /// `holder` names where it goes. Its leases stay out until [`super::Home::take_back`].
     pub(crate) fn depart(&self, holder: &str, waiting: &dyn Fn(&str)) -> Result<Absence<'_>> {
+        self.away().filter(|other| other != holder).map_or(Ok(()), |_| self.check_here())?;
         let (header, standing) = (self.header()?, self.standing()?);
         let policy = self.bounded(&header, &standing)?.policy;
         self.check_kept_out(&header, standing.tree, &policy)?;

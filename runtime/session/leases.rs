@@ -87,7 +87,9 @@ fn take(folder: &Path, items: usize, waiting: impl FnOnce()) -> io::Result<(usiz
         let mut ahead = std::fs::read_dir(&queue)?.flatten().map(|entry| entry.path()).filter(|other| *other < ticket);
         if ahead.all(|other| !Lock::is_held(&other) && fs::remove_path(&other).is_ok()) {
             for item in 0..items {
-                if let Some(lock) = Lock::try_take(&folder.join(item.to_string()))?
+                // First, so that looking never keeps an item from being taken back.
+                if !away(item).exists()
+                    && let Some(lock) = Lock::try_take(&folder.join(item.to_string()))?
                     && !Lock::is_held(&folder.join(format!("{item}.borrowed")))
                     && !away(item).exists()
                 {

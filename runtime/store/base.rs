@@ -61,9 +61,7 @@ impl Contents {
 
     /// Whether these bytes can be found for `path` without storing them.
     pub fn holds(&self, path: &Text, blob: Id, size: u64) -> io::Result<bool> {
-        Ok(self.is_in_base(path, blob, size)?
-            || self.store.has(blob, size)
-            || self.store.pieces_of(blob, size).is_some())
+        Ok(self.is_in_base(path, blob, size)? || self.store.has(blob, size) || self.store.is_in_pieces(blob, size))
     }
 
     pub fn open(&self, path: &Text, blob: Id, size: u64) -> io::Result<Blob> {
@@ -73,10 +71,7 @@ impl Contents {
             self.store.open(blob).ok()
         };
         let whole = found.filter(|file| file.size().is_ok_and(|found| found == size));
-        let split = || Some(Blob::Split(self.store.clone(), self.store.pieces_of(blob, size)?, 0));
-        whole
-            .or_else(split)
-            .ok_or_else(|| io::Error::other(format!("the stored content of {path} is missing or damaged")))
+        whole.ok_or_else(|| io::Error::other(format!("the stored content of {path} is missing or damaged")))
     }
 
     /// A file's bytes, or a link's target.

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 
 use super::{Id, Pieces, Store};
 
@@ -31,7 +30,7 @@ pub enum Blob {
     Whole(File),
     Small(io::Cursor<Vec<u8>>),
     /// With how much has been read.
-    Split(Arc<Store>, Pieces, u64),
+    Split(Box<Store>, Pieces, u64),
 }
 
 impl Blob {

@@ -124,7 +124,8 @@ impl Store {
             self.put(&other.read(id)?)?;
         }
         for (id, path) in other.object_files()?.into_iter().filter_map(|(id, path)| Some((id?, path))) {
-            if !self.has(id, std::fs::metadata(&path)?.len()) {
+            let size = std::fs::metadata(&path)?.len();
+            if !self.has(id, size) && !self.put_in_pieces(&File::open(&path)?, size)? {
                 std::fs::create_dir_all(self.folder(id))?;
                 crate::sys::fs::remove_path(&self.path(id))?;
                 std::fs::hard_link(path, self.path(id))?;
@@ -138,7 +139,10 @@ impl Store {
         if let Some(packed) = self.pack.as_ref().and_then(|pack| pack.get(id)) {
             return packed.map(|bytes| Blob::Small(io::Cursor::new(bytes)));
         }
-        File::open(self.path(id)).map(Blob::Whole).map_err(|error| match error.kind() {
+        let split = |error| {
+            self.pieces_of(id).map(|pieces| Blob::Split(Self::at(self.root.clone()).into(), pieces, 0)).ok_or(error)
+        };
+        File::open(self.path(id)).map(Blob::Whole).or_else(split).map_err(|error: io::Error| match error.kind() {
             io::ErrorKind::NotFound => damaged(id, error.kind()),
             kind => io::Error::new(kind, format!("stored object {id:.16}: {error}")),
         })

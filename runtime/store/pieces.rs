@@ -56,13 +56,21 @@ impl Pieces {
         hazmat::merge_subtrees_root(&left, &right, Mode::Hash).into()
     }
 
-    /// The numbers of those that the store lacks, and their size.
-    pub fn missing(&self, store: &Store) -> (Vec<u64>, u64) {
-        let stored = store.part(PIECES);
-        let lacks = |&number: &u64| !stored.has(self.names[number as usize], length(self.size, number));
-        let numbers: Vec<_> = (0..self.names.len() as u64).filter(lacks).collect();
+    /// The numbers of those that the store lacks, and their size. `earlier` is the file as the last step has it.
+    pub fn missing(&self, store: &Store, earlier: Option<Id>) -> (Vec<u64>, u64) {
+        let numbers = self.lacking(store, &earlier.and_then(|id| store.list(id).ok()).unwrap_or_default());
         let bytes = numbers.iter().map(|&number| length(self.size, number)).sum();
         (numbers, bytes)
+    }
+
+    /// Any piece but a `trusted` one may be what a power cut left of it, and so is read.
+    fn lacking(&self, store: &Store, trusted: &[Id]) -> Vec<u64> {
+        let stored = store.part(PIECES);
+        let lacks = |&(number, name): &(u64, &Id)| {
+            !stored.has(*name, length(self.size, number))
+                || (trusted.get(number as usize) != Some(name) && !is_whole(&stored, *name, number))
+        };
+        (0..).zip(&self.names).filter(lacks).map(|(number, _)| number).collect()
     }
 
     /// For a piece that had changed again by the time that it was stored.
@@ -92,6 +100,11 @@ fn read(file: &File, size: u64, number: u64) -> io::Result<(Id, Vec<u8>)> {
     Ok((name_of(&bytes, number), bytes))
 }
 
+fn is_whole(stored: &Store, name: Id, number: u64) -> bool {
+    let is_fit = |bytes: Vec<u8>| (1..=PIECE).contains(&(bytes.len() as u64)) && name_of(&bytes, number) == name;
+    std::fs::read(stored.path(name)).is_ok_and(is_fit)
+}
+
 fn name_of(piece: &[u8], number: u64) -> Id {
     Id(blake3::Hasher::new().set_input_offset(number * PIECE).update(piece).finalize_non_root())
 }
@@ -114,24 +127,40 @@ impl Store {
     /// Once every piece is stored.
     pub fn put_list(&self, pieces: &Pieces) -> io::Result<Id> {
         let (id, bytes) = (pieces.id(), pieces.names.iter().flat_map(|name| name.0).collect::<Vec<_>>());
+        // What a power cut left of a whole copy would be found first.
+        if !self.has(id, pieces.size) {
+            crate::sys::fs::remove_path(&self.path(id))?;
+        }
         self.put_in(LISTS, id, |draft| draft.write_all(&bytes)).map(|()| id)
     }
 
     /// `None` unless the list and each of its pieces are there, which after a power cut they may not be.
-    pub(super) fn pieces_of(&self, id: Id, size: u64) -> Option<Pieces> {
-        let count = Pieces::numbers(size)?.len();
-        let pieces = Pieces { names: self.list(id).ok().filter(|names| names.len() == count)?, size };
+    pub(super) fn pieces_of(&self, id: Id) -> Option<Pieces> {
+        let names = self.list(id).ok().filter(|names| names.len() > 1)?;
+        let last = std::fs::metadata(self.part(PIECES).path(*names.last()?)).ok()?.len();
+        let pieces = Pieces { size: (names.len() as u64 - 1) * PIECE + last, names };
         self.rely_on_all();
-        Some(pieces).filter(|pieces| pieces.id() == id && pieces.missing(self).0.is_empty())
+        Some(pieces).filter(|pieces| pieces.id() == id && pieces.lacking(self, &pieces.names).is_empty())
+    }
+
+    pub(super) fn is_in_pieces(&self, id: Id, size: u64) -> bool {
+        size >= SMALLEST_SPLIT && self.pieces_of(id).is_some_and(|pieces| pieces.size == size)
+    }
+
+    /// Stores a large file that nobody is writing. Returns false for a small one.
+    pub(super) fn put_in_pieces(&self, file: &File, size: u64) -> io::Result<bool> {
+        let Some(numbers) = Pieces::numbers(size) else { return Ok(false) };
+        let names = numbers.into_iter().map(|number| Pieces::name(file, size, number));
+        let pieces = Pieces::new(names.collect::<io::Result<_>>()?, size);
+        pieces.missing(self, None).0.into_iter().try_for_each(|number| self.put_piece(file, size, number).map(drop))?;
+        self.put_list(&pieces).map(|_| true)
     }
 
     /// Removes the pieces that don't have the bytes that their names stand for.
     pub(super) fn drop_damaged_pieces(&self, id: Id) -> io::Result<()> {
         let stored = self.part(PIECES);
         for (number, name) in (0..).zip(self.list(id).unwrap_or_default()) {
-            let bytes =
-                std::fs::read(stored.path(name)).ok().filter(|bytes| (1..=PIECE).contains(&(bytes.len() as u64)));
-            if bytes.is_none_or(|bytes| name_of(&bytes, number) != name) {
+            if !is_whole(&stored, name, number) {
                 crate::sys::fs::remove_path(&stored.path(name))?;
             }
         }
@@ -157,5 +186,24 @@ impl Store {
 
     fn list(&self, id: Id) -> io::Result<Vec<Id>> {
         Ok(std::fs::read(self.part(LISTS).path(id))?.as_chunks().0.iter().copied().map(Id).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_piece_that_a_power_cut_emptied_is_stored_again() {
+        let (folder, mut file, size) =
+            (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap(), SMALLEST_SPLIT + 1);
+        let (store, bytes) = (Store::at(folder.path().into()), vec![7; size as usize]);
+        file.write_all(&bytes).unwrap();
+        let names =
+            Pieces::numbers(size).unwrap().into_iter().map(|number| store.put_piece(&file, size, number).unwrap());
+        let pieces = Pieces::new(names.collect(), size);
+        assert_eq!(pieces.id(), Id::of(&bytes));
+        std::fs::write(store.part(PIECES).path(pieces.names[3]), vec![0; PIECE as usize]).unwrap();
+        assert_eq!(pieces.missing(&store, None), (vec![3], PIECE));
     }
 }

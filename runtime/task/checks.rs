@@ -124,10 +124,6 @@ impl Trial {
                 let copy = evidence.join(path.as_path());
                 std::fs::create_dir_all(copy.parent().unwrap_or(evidence))?;
                 std::io::copy(&mut contents.open(path, blob, size)?, &mut std::fs::File::create(&copy)?)?;
-                // A pod's bundle takes it from the store, where a large one is only in pieces.
-                origin
-                    .iter()
-                    .try_for_each(|_| contents.store.put_file(&std::fs::File::open(&copy)?, blob, size).map(drop))?;
                 let recorded = origin.as_ref().zip(copy.strip_prefix(session.home().root()).ok());
                 let path = recorded.map_or(copy.clone(), |(origin, rest)| origin.join(rest));
                 kept.push(Artifact { path: path.into(), hash: blob });

@@ -143,7 +143,7 @@ impl<'a> Pass<'a> {
         {
             return self.leave(path, size, old);
         }
-        match Pieces::numbers(size).map(|numbers| self.large_file(&file, path, size, numbers)) {
+        match Pieces::numbers(size).map(|numbers| self.large_file(&file, path, old, size, numbers)) {
             Some(Ok(Ok(blob))) => return Ok(Some(Entry::new(&stat, Kind::File { blob, size }))),
             Some(Ok(Err(needed))) => return self.leave(path, needed, old),
             Some(Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
@@ -162,13 +162,20 @@ impl<'a> Pass<'a> {
     }
 
     /// Returns its name, or how many bytes there was no room for.
-    fn large_file(&self, file: &File, path: &Text, size: u64, numbers: Vec<u64>) -> io::Result<Result<Id, u64>> {
+    fn large_file(
+        &self,
+        file: &File,
+        path: &Text,
+        old: Option<&Entry>,
+        size: u64,
+        numbers: Vec<u64>,
+    ) -> io::Result<Result<Id, u64>> {
         let store = &self.contents.store;
         let mut pieces = Pieces::new(self.workers.map(numbers, |number| Pieces::name(file, size, number))?, size);
         if self.contents.holds(path, pieces.id(), size)? {
             return Ok(Ok(pieces.id()));
         }
-        let (missing, needed) = pieces.missing(store);
+        let (missing, needed) = pieces.missing(store, old.map(|old| old.content().2));
         if !self.room.take(needed) {
             return Ok(Err(needed));
         }

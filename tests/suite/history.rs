@@ -203,7 +203,11 @@ fn a_small_change_to_a_large_file_stores_little_and_every_form_of_it_comes_back(
             assert_eq!(&session.sh("cksum data").ok(), sum);
         }
         // A bundle has each form whole, under its plain hash.
-        lab.elsewhere(&["audit", &session.export()]).ok();
+        let bundle = session.export();
+        lab.elsewhere(&["audit", &bundle]).ok();
+        lab.pinfold(&["replay", &bundle, "--until", "2"]).ok();
+        lab.pinfold(&["rm", "--force", "last"]).ok();
+        assert_eq!(lab.host("find ../state/store/objects -size +1M"), "");
         session.ask("apply", &[]).ok();
         assert_eq!(lab.host("cksum data"), sums[3]);
         lab.host("for piece in ../state/store/pieces/objects/*/*; do printf damage | dd of=$piece conv=notrunc; done");

@@ -118,7 +118,7 @@ fn two_hundred_sessions_lose_nothing_and_leak_nothing_among_kills_and_greedy_nei
         session.ask("audit", &[]).ok();
     }
     let leftover =
-        format!("find /proc/[0-9]*/exe -maxdepth 0 -lname {} 2>/dev/null; true", lab.path("pinfold").display());
+        format!("find /proc/[0-9]*/exe -maxdepth 0 -lname {} 2>/dev/null || true", lab.path("pinfold").display());
     eventually("the last process's end", || lab.host(&leftover).is_empty());
     assert_eq!(made.into_inner().unwrap().iter().find(|path| std::path::Path::new(path).exists()), None);
     assert!(!std::fs::read_to_string("/proc/self/mountinfo").unwrap().contains(lab.path("").to_str().unwrap()));

@@ -133,12 +133,10 @@ impl<'a> Builder<'a> {
         let own_files = (path == "/etc").then(|| self.staged("etc")).transpose()?;
         // A replayed workspace, or the home folder in a pod, may be at a path that this host does not have.
         let points = [self.plan.setup.workspace.as_path(), self.plan.image.home.as_path(), "/var/tmp".as_ref()];
+        let missing: Vec<_> =
+            points.iter().filter_map(|point| point.strip_prefix(path).ok().filter(|_| !point.exists())).collect();
         let mut ways = None;
-        for (rest, _) in points
-            .iter()
-            .filter_map(|point| Some((point.strip_prefix(path).ok()?, point)))
-            .filter(|(_, point)| !point.exists())
-        {
+        for &rest in &missing {
             let layer = self.staged(&format!("ways-{:.16}", crate::store::Id::of(&Text::from(path))))?;
             fs::make_folders(&*ways.insert(layer), &rest.into(), Owner(None))?;
         }
@@ -171,6 +169,11 @@ impl<'a> Builder<'a> {
                 Ok(link) => self.link(&entry.path(), &link)?,
                 Err(_) => self.expose(&entry.path())?,
             }
+        }
+        for rest in
+            missing.into_iter().filter(|rest| rest.iter().next().is_some_and(|first| !path.join(first).exists()))
+        {
+            fs::make_folders(&target, &rest.into(), Owner(None))?;
         }
         mount::set_attributes(target.as_fd(), READ_ONLY, None)
     }

@@ -100,10 +100,19 @@ fn is_first_ready(first: BorrowedFd, second: BorrowedFd) -> io::Result<bool> {
 /// Returns when the guest has ended, or its supervisor wants it to.
 fn host(control: &UnixStream) -> io::Result<()> {
     let mut inbox = Inbox::default();
-    let Some((plan, _)) = inbox.receive::<Plan>(control)? else { return Ok(()) };
+    let Some((mut plan, _)) = inbox.receive::<Plan>(control)? else { return Ok(()) };
     let (user, network, socket) = (inbox.take_fd()?, inbox.take_fd()?, UnixStream::from(inbox.take_fd()?));
     Cgroups::report(control)?;
     let host_mounts = crate::sys::mount::table()?;
+    // The cluster's, and no part of the image. A session has files of its own in place of these three.
+    let is_added = |point: &&Path| {
+        ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"].iter().all(|own| *point != Path::new(own))
+            && plan.image.read_only.iter().any(|shown| point.starts_with(shown.as_path()) && *point != shown.as_path())
+    };
+    let added: Vec<_> =
+        host_mounts.iter().map(|mount| mount.point.as_path()).filter(is_added).map(Into::into).collect();
+    plan.image.masked.extend(added);
+    plan.image.read_only.retain(|shown| host_mounts.iter().all(|mount| mount.point != shown.as_path()));
     let guest = process::fork(CloneFlags::empty(), &[user.as_fd(), network.as_fd(), socket.as_fd()], || {
         let entered = (|| {
             // Or it could not write its id maps. No command is running yet.
