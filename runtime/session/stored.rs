@@ -71,7 +71,10 @@ impl Session {
     pub fn connect(&self) -> Result<Client> {
         match self.access()? {
             Access::Running(client) => Ok(client),
-            Access::Stopped(_) => Err(stopped(&self.name)),
+            Access::Stopped(_) => Err(match trace::last_record(&self.trace_path()) {
+                Some(Record::Stop(stop)) => stopped(&self.name, Some(&stop.reason)),
+                _ => stopped(&self.name, None),
+            }),
         }
     }
 
@@ -253,8 +256,10 @@ impl Session {
     }
 }
 
-pub(super) fn stopped(name: &SessionName) -> Error {
-    Error::new(format!("the session {name} is stopped")).hint(format!("`pinfold resume {name}` starts it again"))
+pub(super) fn stopped(name: &SessionName, reason: Option<&str>) -> Error {
+    let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+    Error::new(format!("the session {name} is stopped{reason}"))
+        .hint(format!("`pinfold resume {name}` starts it again"))
 }
 
 impl Postings {

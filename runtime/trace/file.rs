@@ -171,7 +171,7 @@ pub fn find_step(path: &Path, number: u64) -> io::Result<Option<Step>> {
 }
 
 /// The last record, if it is a short one.
-pub(super) fn last_record(path: &Path) -> Option<Record> {
+pub fn last_record(path: &Path) -> Option<Record> {
     let file = File::open(path).ok()?;
     let length = file.metadata().ok()?.len();
     let mut tail = vec![0; length.min(16 << 10) as usize];

@@ -19,7 +19,7 @@ mod writer;
 pub use approval::{Answered, Asked};
 pub use chain::{Chain, Fault, Signer};
 pub use connection::{Connection, Peer, Published, Route};
-pub use file::{Line, Position, Reader, find_step, header, now};
+pub use file::{Line, Position, Reader, find_step, header, last_record, now};
 pub use head::Head;
 pub use header::{Backend, Enforcer, Header, Image, LeftOut, Origin, Start, View};
 pub use key::{Key, PublicKey};

@@ -86,8 +86,10 @@ fn a_ceiling_that_comes_to_hide_a_file_stops_the_session_that_has_it() {
         let session = start(lab, "", "workspace.show = ['plans.txt']");
         session.sh("echo work >work").ok();
         set_ceiling(lab, "workspace.hide = ['plans.txt']");
-        session.sh("cat plans.txt").fails(125, "tightened [workspace]");
+        // This call finds the change, unless the watchdog has just done so.
+        assert_eq!(session.sh("cat plans.txt").fails(125, "stopped").out, "");
         eventually("the stop", || session.status()["state"] == "stopped");
+        session.sh("cat plans.txt").fails(125, "tightened [workspace]");
         for verb in ["resume", "fork"] {
             session.ask(verb, &[]).fails(125, "plans.txt");
         }

@@ -1,7 +1,9 @@
 //! `batch --on kubernetes`, on the one-node cluster of `tests/cluster/cluster`. That is left up for the next run.
 
+use std::io::Read;
 use std::process::{Child, Command};
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -75,9 +77,15 @@ impl Site {
     }
 
     /// The task's pod, once its agent has made `~/began` in one that is not `other_than`.
-    fn working_pod(&self, task: &str, other_than: &str) -> String {
+    fn working_pod(&self, client: &mut Child, task: &str, other_than: &str) -> String {
         let mut found = None;
         eventually("the task's pod", || {
+            if client.try_wait().unwrap().is_some() {
+                let said = std::io::read_to_string(client.stdout.take().unwrap().chain(client.stderr.take().unwrap()));
+                panic!("the batch ended first: {}", said.unwrap());
+            }
+            // Each look starts kubectl, which would take the CPU from the pod.
+            std::thread::sleep(Duration::from_millis(500));
             let pods = self.kubectl("get pods -o name");
             let mut own = pods.lines().filter(|pod| pod.contains(&format!("pinfold-{task}-")) && *pod != other_than);
             found = own.find(|pod| self.in_home(pod, task, "ls began").code == 0).map(str::to_owned);
@@ -94,6 +102,9 @@ impl Site {
 
 impl Drop for Site {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("{}", cluster(&["kubectl", "-n", &self.namespace, "get", "pods,events"]).out);
+        }
         cluster(&["kubectl", "delete", "namespace", &self.namespace, "--wait=false"]);
     }
 }
@@ -132,10 +143,10 @@ fn twenty_tasks_come_out_as_they_do_locally_though_a_pod_is_deleted() {
     let lab = &site.lab;
     let local = lab.elsewhere(&["batch", "--json", "../tasks.toml"]).json();
 
-    let client = site.command(&["-j", "4"]).env("PAUSE", "yes").spawn().unwrap();
-    let first = site.working_pod("t6", "");
+    let mut client = site.command(&["-j", "4"]).env("PAUSE", "yes").spawn().unwrap();
+    let first = site.working_pod(&mut client, "t6", "");
     site.kubectl(&format!("delete {first}"));
-    site.in_home(&site.working_pod("t6", &first), "t6", "touch go").ok();
+    site.in_home(&site.working_pod(&mut client, "t6", &first), "t6", "touch go").ok();
     let remote = report(client);
     let results = column(&remote, "result");
     assert_eq!(results.as_array().unwrap().iter().filter(|result| *result == "passed").count(), 18);
@@ -168,8 +179,8 @@ fn a_killed_client_takes_up_its_jobs_and_their_leases_stay_out_meanwhile() {
          [[task]]\nid = 'slow'\nrun = '{WAIT}; touch made'"
     );
     let site = Site::new("pools.db.size = 1", &tasks);
-    let (lab, client) = (&site.lab, site.start(&[]));
-    let pod = site.working_pod("slow", "");
+    let (lab, mut client) = (&site.lab, site.start(&[]));
+    let pod = site.working_pod(&mut client, "slow", "");
     signal(client.id(), rustix::process::Signal::KILL);
     Ran::of(client);
     lab.write("../task.toml", "[[task]]\nid = 'other'\ndir = 'source'\npolicy = 'policy.toml'\nleases = ['db']");
@@ -250,8 +261,8 @@ fn rules_limits_secrets_and_ceilings_hold_in_a_pod_without_privilege() {
          run = 'while :; do sh -c true; done'
          check = [{ name = 'never', run = 'false' }]",
     );
-    let client = site.command(&[]).env("PINFOLD_CEILING", lab.path("ceiling.toml")).spawn().unwrap();
-    let pod = site.working_pod("probe", "");
+    let mut client = site.command(&[]).env("PINFOLD_CEILING", lab.path("ceiling.toml")).spawn().unwrap();
+    let pod = site.working_pod(&mut client, "probe", "");
     let spec = serde_json::from_str::<Value>(&site.kubectl(&format!("get {pod} -o json"))).unwrap()["spec"].take();
     assert!(spec["volumes"].as_array().unwrap().iter().all(|volume| volume["emptyDir"].is_object()), "{spec}");
     assert!(!spec.to_string().contains("s3cret") && !spec.to_string().contains("\"privileged\""));
@@ -286,8 +297,8 @@ fn an_evicted_pod_is_tried_again_and_an_approved_plan_goes_on_in_a_new_one() {
         "[[task]]\nid = 'plan'\nplan = 'approved'\nrun = '{run}'\ncheck = [{{ name = 'made', run = 'test -e made' }}]"
     );
     let site = Site::new("", &tasks);
-    let (lab, client) = (&site.lab, site.start(&[]));
-    let first = site.working_pod("plan", "");
+    let (lab, mut client) = (&site.lab, site.start(&[]));
+    let first = site.working_pod(&mut client, "plan", "");
     let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": first[4..] } });
     lab.write("../eviction.json", &eviction.to_string());
     let (namespace, file) = (&site.namespace, lab.path("eviction.json"));
@@ -296,7 +307,7 @@ fn an_evicted_pod_is_tried_again_and_an_approved_plan_goes_on_in_a_new_one() {
         &first[4..],
         file.display()
     ));
-    site.in_home(&site.working_pod("plan", &first), "plan", "touch go").ok();
+    site.in_home(&site.working_pod(&mut client, "plan", &first), "plan", "touch go").ok();
     assert_eq!(column(&report(client), "result"), json!(["blocked"]));
     assert!(lab.pinfold(&["handoff", "plan"]).ok().contains("EvictionByEvictionAPI"));
     lab.pinfold(&["approve", "plan:plan"]).ok();
@@ -310,13 +321,13 @@ fn an_evicted_pod_is_tried_again_and_an_approved_plan_goes_on_in_a_new_one() {
 fn a_changed_task_gets_a_new_job_and_a_clean_lease_and_a_deleted_job_is_not_replaced() {
     let tasks = |last| format!("[[task]]\nid = 'slow'\nleases = ['db']\nrun = '{WAIT}; {last}'");
     let site = Site::new("pools.db = { size = 1, reset = 'echo >>~/resets' }", &tasks("true"));
-    let (lab, client) = (&site.lab, site.start(&[]));
-    let first = site.working_pod("slow", "");
+    let (lab, mut client) = (&site.lab, site.start(&[]));
+    let first = site.working_pod(&mut client, "slow", "");
     signal(client.id(), rustix::process::Signal::KILL);
     Ran::of(client);
     write(lab, &format!("policy = 'policy.toml'\n{}", tasks("false")));
-    let client = site.start(&[]);
-    site.working_pod("slow", &first);
+    let mut client = site.start(&[]);
+    site.working_pod(&mut client, "slow", &first);
     assert_eq!(lab.host("wc -l <~/resets"), "2");
     site.kubectl("delete jobs --all");
     assert!(column(&report(client), "reasons").to_string().contains("was deleted"));

@@ -27,6 +27,17 @@ fn memory_is_limited_for_all_processes_together() {
 }
 
 #[test]
+fn a_call_is_not_blamed_for_the_memory_of_the_one_before() {
+    as_each_user(|lab| {
+        let session = lab.start("limits.memory = '40MB'");
+        for _ in 0..3 {
+            assert_over(&session.call("dd if=/dev/zero of=/dev/null bs=100M count=1000"), "memory");
+            session.sh("sleep 0.2").ok();
+        }
+    });
+}
+
+#[test]
 fn memory_that_processes_share_is_counted_once() {
     as_each_user(|lab| {
         let forks = "import os, time\nx = b'x' * 60_000_000\nos.fork(); os.fork()\ntime.sleep(0.5)";

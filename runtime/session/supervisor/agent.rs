@@ -39,9 +39,8 @@ impl Supervisor {
     }
 
     async fn run_for_agent(&self, call: &Call, let_start: impl FnOnce()) -> Ran {
-        let job = Rc::new(Job::new(call, 0));
+        let job = Rc::new(Job::new(call, 0, self.pressure()));
         self.jobs.send_modify(|jobs| drop(jobs.insert(call.call, job.clone())));
-        let before = self.pressure();
         let_start();
         tokio::select! {
             () = job.until(|state| state.finished || state.cut.is_some()) => {}
@@ -52,7 +51,7 @@ impl Supervisor {
             self.order(&Order::End { call: call.call, gently: false });
             self.until_finished(&job).await;
         }
-        let ending = self.judge_limits(&job, before).await;
+        let ending = self.judge_limits(&job).await;
         self.jobs.send_modify(|jobs| drop(jobs.remove(&call.call)));
         Ran { ending, usage: job.usage(), denials: job.denials.take(), ..Ran::nothing(ending.outcome) }
     }

@@ -30,7 +30,16 @@ pub struct Job {
     pub denials: Denials,
     /// Whoever is waiting for its answer.
     pub client: RefCell<Weak<Channel>>,
+    /// As it was when the call began.
+    pub before: Pressure,
     began: Instant,
+}
+
+/// How often the session has met its memory and process limits.
+#[derive(Clone, Copy)]
+pub struct Pressure {
+    pub memory_kills: u64,
+    pub refused_forks: u64,
 }
 
 #[derive(Default)]
@@ -64,7 +73,7 @@ impl JobState {
 }
 
 impl Job {
-    pub fn new(call: &Call, most_output: usize) -> Self {
+    pub fn new(call: &Call, most_output: usize, before: Pressure) -> Self {
         let output = [(); 2].map(|()| RefCell::new(Capture::new(most_output)));
         Self {
             call: call.call,
@@ -75,6 +84,7 @@ impl Job {
             output,
             denials: Denials::default(),
             client: RefCell::default(),
+            before,
             began: Instant::now(),
         }
     }

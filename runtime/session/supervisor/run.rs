@@ -47,10 +47,9 @@ impl Supervisor {
     pub async fn run(self: &Rc<Self>, call: &Call, request: &CallRequest, client: &Rc<Channel>) -> Ran {
         let most_output = self.policy().limits.output.0;
         let most_output = if self.disk.is_overrun() { most_output.min(LEAST_OUTPUT) } else { most_output } as usize;
-        let job = Rc::new(Job::new(call, most_output));
+        let job = Rc::new(Job::new(call, most_output, self.pressure()));
         self.jobs.send_modify(|jobs| drop(jobs.insert(call.call, job.clone())));
         job.client.replace(Rc::downgrade(client));
-        let before = self.pressure();
         self.order(&Order::Spawn(Spawn {
             call: call.call,
             action: request.action.clone(),
@@ -71,7 +70,7 @@ impl Supervisor {
         if job.state.borrow().cut.is_some() {
             self.until_finished(&job).await;
         }
-        let ending = self.judge_limits(&job, before).await;
+        let ending = self.judge_limits(&job).await;
         let usage = job.usage();
         let mut ran = Ran { ending, usage, input: inlet.capture.into_inner(), ..Ran::nothing(Outcome::Interrupted) };
         let mut outlets =

@@ -179,10 +179,11 @@ impl Supervisor {
     }
 
     pub fn check_running(&self) -> Result<()> {
-        if self.is_running() && !self.only_saves {
-            Ok(())
-        } else {
-            Err(self.failure().unwrap_or_else(|| stopped(&self.session.name)))
+        match &*self.phase.borrow() {
+            Phase::Running if !self.only_saves => Ok(()),
+            Phase::Failing(error) => Err(error.clone()),
+            Phase::Stopping { reason, .. } => Err(stopped(&self.session.name, Some(reason))),
+            _ => Err(stopped(&self.session.name, None)),
         }
     }
 

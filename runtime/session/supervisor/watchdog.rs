@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::job::Job;
+use super::job::{Job, Pressure};
 use super::state::{Supervisor, blocking};
 use crate::guest::protocol::{Survey, Wanted};
 use crate::policy::{Account, Denial, DenialKind, Tool};
@@ -20,13 +20,6 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 const FASTEST_FILL: f64 = 8e9;
 /// How much of the clocks a crash can lose while processes run.
 const METERS_EVERY: Duration = Duration::from_secs(5);
-
-/// How often the session has met its memory and process limits.
-#[derive(Clone, Copy)]
-pub struct Pressure {
-    memory_kills: u64,
-    refused_forks: u64,
-}
 
 fn sleep_for(bytes_left: u64) -> Duration {
     Duration::from_secs_f64(bytes_left as f64 / FASTEST_FILL).clamp(SHORTEST_SLEEP, LONGEST_SLEEP)
@@ -69,6 +62,7 @@ impl Supervisor {
             let has_killed = std::mem::replace(&mut kills, self.container.cgroups.memory_kills()) < kills;
             let open: Vec<_> = self.open.borrow().calls().filter_map(|call| self.job(call)).collect();
             if let (true, [only]) = (has_killed, &open[..])
+                && kills > only.before.memory_kills
                 && self.is_alone(only)
             {
                 self.cut(only, Outcome::OverLimit, Some(self.out_of_memory()));
@@ -100,7 +94,7 @@ impl Supervisor {
     }
 
     /// How a call has ended, given the limits that the session met while it ran.
-    pub async fn judge_limits(&self, job: &Job, before: Pressure) -> Ending {
+    pub async fn judge_limits(&self, job: &Job) -> Ending {
         let ending = job.ending();
         if !matches!(ending.outcome, Outcome::Exited | Outcome::Signaled | Outcome::TimedOut) {
             return ending;
@@ -108,9 +102,7 @@ impl Supervisor {
         if ending.failed() && self.is_held_by("processes", Enforcer::Rlimit) {
             self.note_crowding(&self.survey(Wanted::default()).await);
         }
-        let (now, limits) = (self.pressure(), self.policy().limits);
-        let is_alone =
-            job.tool != Tool::Agent && self.open.borrow().overlaps(job.call).is_empty() && self.is_alone(job);
+        let (before, now, limits, is_alone) = (job.before, self.pressure(), self.policy().limits, self.is_alone(job));
         let peaked = self.is_held_by("memory", Enforcer::Watchdog)
             && job.state.borrow().exit.is_some_and(|(_, usage)| usage.peak_memory > limits.memory.0);
         let is_disk_over = (self.disk.poll() == 0 || self.disk.is_overrun()) && self.check_disk().await;
@@ -157,7 +149,9 @@ impl Supervisor {
     }
 
     fn is_alone(&self, job: &Job) -> bool {
-        self.jobs.borrow().keys().all(|&other| other == job.call || Some(other) == job.agent)
+        job.tool != Tool::Agent
+            && self.open.borrow().overlaps(job.call).is_empty()
+            && self.jobs.borrow().keys().all(|&other| other == job.call || Some(other) == job.agent)
     }
 
     /// Returns whether it had to wait.
