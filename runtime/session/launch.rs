@@ -121,7 +121,8 @@ impl Home {
         options: &StartOptions,
     ) -> Result<(Base, LeftOut)> {
         let import = || {
-            workspace::import(&self.store(), source, &users_home()?, &policy.workspace, user.owner(), &options.progress)
+            let owner = (user.owner(), (user.uid, user.gid));
+            workspace::import(&self.store(), source, &users_home()?, &policy.workspace, owner, &options.progress)
         };
         let Some(imports) = &options.imports else { return import() };
         match imports

@@ -10,12 +10,13 @@ use rustix::fs::{FileType, Mode};
 
 use super::filter::Filter;
 use super::layers::Manifest;
+use super::refresh::Refresh;
 use super::restore::{finish, make_link};
 use super::scan::{Found, scan};
 use super::workers::Workers;
 use crate::error::{Context, Error, Result};
 use crate::policy::WorkspaceRules;
-use crate::store::{Base, Entry, Id, Kind, Store, copy_and_hash};
+use crate::store::{Base, Entry, Id, Kind, Store, Time, copy_and_hash};
 use crate::sys::fs::{self, Owner};
 use crate::sys::lock::Lock;
 use crate::text::Text;
@@ -24,17 +25,17 @@ use crate::trace::LeftOut;
 /// Every layer makes a lookup in the overlay slower.
 const MOST_LAYERS: usize = 8;
 
-/// `progress` hears how many of how many entries are done.
+/// Sessions see `owner` as `inner_ids`. `progress` hears how many of how many entries are done.
 pub fn import(
     store: &Store,
     source: &Path,
     home: &Path,
     rules: &WorkspaceRules,
-    owner: Owner,
+    (owner, inner_ids): (Owner, (u32, u32)),
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<(Base, LeftOut)> {
     let step = || format!("cannot import {}", Text::from(source));
-    let workers = Workers::new();
+    let (workers, began) = (Workers::new(), Time::now());
     let state = store.root().parent().unwrap_or(store.root());
     let (found, left_out) = scan(source, state, &Filter::new(rules, source).with_context(step)?, &workers)?;
     // A folder of an unpacked image is the one part of the state that can be a source.
@@ -59,7 +60,16 @@ pub fn import(
     if let Some(base) = unchanged(&latest) {
         return Ok((base, left_out));
     }
-    let builder = Builder { store, workers: &workers, owner, progress, done: AtomicU64::new(0), total: found.count() };
+    let builder = Builder {
+        store,
+        workers: &workers,
+        owner,
+        inner_ids,
+        began,
+        progress,
+        done: AtomicU64::new(0),
+        total: found.count(),
+    };
     let base = builder.layer(source, &found, choose_parent(store, latest, &found)).with_context(step)?;
     let draft = pointer.with_extension("new");
     fs::remove_path(&draft)
@@ -90,6 +100,8 @@ struct Builder<'a> {
     store: &'a Store,
     workers: &'a Workers,
     owner: Owner,
+    inner_ids: (u32, u32),
+    began: Time,
     progress: &'a (dyn Fn(u64, u64) + Sync),
     done: AtomicU64,
     total: u64,
@@ -121,7 +133,10 @@ impl Builder<'_> {
         let place = Place { path: &Text::default(), from: from.as_fd(), to: to.as_fd() };
         let root = self.folder(place, found, parent.as_ref().map(|(_, old)| old), old_root.as_ref())?;
         let layers = std::iter::once(name.to_owned()).chain(parent.into_iter().flat_map(|(base, _)| base.layers));
-        let base = Base { layers: layers.collect(), tree: self.store.commit(&root)? };
+        let (layers, &Self { store, workers, owner, inner_ids, began, .. }) = (layers.collect::<Vec<_>>(), self);
+        let root =
+            Refresh { store, workers, source: place.from, found, began, owner, inner_ids }.index(&layers, root)?;
+        let base = Base { layers, tree: store.commit(&root)? };
         let manifest = Manifest { base, stamp: found.stamp, boot: crate::sys::boot_id()? };
         std::fs::write(self.store.layer(name).join("scan"), postcard::to_stdvec(found).map_err(io::Error::other)?)?;
         manifest.write(self.store)?;

@@ -10,6 +10,7 @@ mod import;
 mod layers;
 mod live;
 pub mod protect;
+mod refresh;
 mod renames;
 mod restore;
 mod scan;

@@ -108,8 +108,8 @@ impl Found {
         1 + self.children.iter().map(Self::count).sum::<u64>()
     }
 
-    pub fn child(&self, name: &Text) -> Option<&Self> {
-        self.children.binary_search_by(|child| child.name.cmp(name)).ok().map(|index| &self.children[index])
+    pub fn child(&self, name: &[u8]) -> Option<&Self> {
+        self.children.binary_search_by(|child| child.name[..].cmp(name)).ok().map(|index| &self.children[index])
     }
 }
 

@@ -92,6 +92,31 @@ fn a_clean_repository_is_clean_inside() {
 }
 
 #[test]
+fn git_trusts_the_copies_of_unchanged_files_and_no_others() {
+    for (format, version) in [("sha1", 2), ("sha256", 4)] {
+        in_each_view(|lab| {
+            lab.host(&format!(
+                "git init -q --object-format {format}; mkdir d; echo 1 | tee same d/same edited later >/dev/null
+                 touch -d yesterday * d/*; git add -A; git update-index --index-version {version}; sleep 1
+                 echo 2 >edited; touch -r same edited"
+            ));
+            // Unlike `status`, `diff-files` goes by the index alone.
+            let seen = |name: &str, changed: &str| {
+                let script = "git fsck 2>/dev/null && echo $(git diff-files --name-only) / $(git diff --name-only)";
+                let said = lab.pinfold(&["run", "--name", name, "--", "sh", "-c", script]).ok();
+                let (doubted, found) = said.split_once(" / ").unwrap();
+                assert_eq!(found, changed);
+                let status = lab.session(name).status();
+                assert!(doubted == changed || status["view"] != "overlay" || status["backend"] != "native", "{said}");
+            };
+            seen("first", "edited");
+            lab.host("git add edited; echo 2 >later; touch -r same later; touch new");
+            seen("second", "later");
+        });
+    }
+}
+
+#[test]
 fn arguments_are_passed_unchanged() {
     as_each_user(|lab| {
         let mut run = lab.pinfold_command(&["run", "--name", "s", "--", "printf", "[%s]", "a!b", "", "--json", "$x *"]);

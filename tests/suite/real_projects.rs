@@ -70,10 +70,11 @@ fn a_published_python_projects_suite_passes_in_a_virtualenv_in_the_source() {
 #[ignore = "needs libpython3.11-testsuite, and takes a minute"]
 fn cpythons_own_tests_of_files_and_processes_pass() {
     as_least_user(|lab| {
-        // They mostly sleep, so the two sides run at once.
+        // They mostly sleep, so the two sides run at once. Two of them fail if the caller ignores SIGINT.
         let script =
             "/usr/bin/python3 -m test -v test_os test_shutil test_subprocess test_tempfile test_multiprocessing_fork";
-        let outside = lab.command("sh").args(["-c", &format!("cd ~; {script} 2>&1")]).spawn().unwrap();
+        let outside =
+            lab.command("sh").args(["-c", &format!("cd ~; env --default-signal {script} 2>&1")]).spawn().unwrap();
         let results = |printed: String| -> Vec<_> {
             let lines = printed
                 .lines()

@@ -8,7 +8,7 @@ pub mod refs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-pub use index::Tracked;
+pub use index::{Index, Tracked};
 
 use crate::sys::fs;
 
@@ -57,7 +57,7 @@ impl Repository {
 }
 
 /// A git folder may come from an image, so no name or link in it leads to another file of the host.
-fn read(folder: &Path, name: &str) -> Option<Vec<u8>> {
+pub(super) fn read(folder: &Path, name: &str) -> Option<Vec<u8>> {
     let ((file, _), mut bytes) =
         (fs::open_file(fs::open_trusted_folder(folder).ok()?, name.as_bytes()).ok()?, Vec::new());
     file.take(LARGEST_FILE).read_to_end(&mut bytes).ok().map(|_| bytes)
