@@ -14,8 +14,8 @@ use crate::text::Text;
 
 /// In seconds, until the head of an answer.
 const PATIENCE: u64 = 300;
-/// That of Docker 25, which later engines also take.
-const USUAL_VERSION: ClientVersion = ClientVersion { major_version: 1, minor_version: 44 };
+/// Versions 1.x of the API. Docker 20 to 28 take the first, and Docker 25 and later the second.
+const USUAL_VERSIONS: [usize; 2] = [41, 44];
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Engine {
@@ -77,10 +77,9 @@ impl Engine {
     /// The id of an image that it has.
     pub fn image_id(&self, name: &str) -> Result<Option<String>> {
         // Agreeing on a version takes ten times as long as the question, and each start from such an image asks it.
-        match self.run_at(Some(&USUAL_VERSION), async |docker| image_id(docker, name).await) {
-            Ok(Some(id)) => Ok(Some(id)),
-            _ => self.run(async |docker| image_id(docker, name).await),
-        }
+        let ask = |version: Option<&ClientVersion>| self.run_at(version, async |docker| image_id(docker, name).await);
+        let at = |minor_version| ask(Some(&ClientVersion { major_version: 1, minor_version })).ok()?;
+        USUAL_VERSIONS.into_iter().find_map(at).map_or_else(|| ask(None), |id| Ok(Some(id)))
     }
 
     /// Returns once the container has gone.
