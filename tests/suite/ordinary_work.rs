@@ -100,6 +100,10 @@ fn git_trusts_the_copies_of_unchanged_files_and_no_others() {
                  touch -d yesterday * d/*; git add -A; git update-index --index-version {version}; sleep 1
                  echo 2 >edited; touch -r same edited"
             ));
+            // Only its ctime tells this change, which comes within a moment of the copying.
+            let swap = "cp -p edited same; echo $(git diff --name-only)";
+            assert_eq!(lab.pinfold(&["run", "--", "sh", "-c", swap]).ok(), "edited same");
+            lab.host("sleep 1; touch .git/index");
             // Unlike `status`, `diff-files` goes by the index alone.
             let seen = |name: &str, changed: &str| {
                 let script = "git fsck 2>/dev/null && echo $(git diff-files --name-only) / $(git diff --name-only)";
@@ -110,7 +114,7 @@ fn git_trusts_the_copies_of_unchanged_files_and_no_others() {
                 assert!(doubted == changed || status["view"] != "overlay" || status["backend"] != "native", "{said}");
             };
             seen("first", "edited");
-            lab.host("git add edited; echo 2 >later; touch -r same later; touch new");
+            lab.host("git rm -qf edited; echo 2 >later; touch -r same later; touch new");
             seen("second", "later");
         });
     }

@@ -58,7 +58,7 @@ impl Supervisor {
                     self.cut_largest(&survey);
                 }
             }
-            // The kernel does not say whose process it killed, but with one call running there is no doubt whom to tell.
+            // The kernel does not say whose process it killed, but if one call has run alone there is no doubt whom to tell.
             let has_killed = std::mem::replace(&mut kills, self.container.cgroups.memory_kills()) < kills;
             let open: Vec<_> = self.open.borrow().calls().filter_map(|call| self.job(call)).collect();
             if let (true, [only]) = (has_killed, &open[..])

@@ -76,11 +76,14 @@ impl Index {
         Self { bytes, hash_length: hash_length(config) }
     }
 
-    /// Where each entry begins, and its path. None, if the index is damaged.
-    pub fn entries(&self) -> Vec<(usize, Text)> {
+    /// Where each of the first `most` entries begins, and its path. A damaged index has none.
+    pub fn entries(&self, most: usize) -> Vec<(usize, Text)> {
+        let (body, checksum) = self.bytes.split_at(self.bytes.len().saturating_sub(self.hash_length));
+        // `index.skipHash` leaves zeros.
+        let is_whole = checksum.iter().all(|&byte| byte == 0) || checksum == self.checksum(body);
         let mut entries = Vec::new();
-        let rest = each_entry(&self.bytes, self.hash_length, |entry, path| entries.push((entry, Text(path.to_vec()))));
-        rest.filter(|rest| rest.len() >= self.hash_length).map(|_| entries).unwrap_or_default()
+        let add = |entry, path: &[u8]| entries.extend((entries.len() < most).then(|| (entry, Text(path.to_vec()))));
+        if is_whole && each_entry(body, self.hash_length, add).is_some() { entries } else { Vec::new() }
     }
 
     /// Whether the file is just as git last saw it.
@@ -114,11 +117,15 @@ impl Index {
     /// With a new checksum. It must have had entries.
     pub fn into_bytes(mut self) -> Vec<u8> {
         self.bytes.truncate(self.bytes.len() - self.hash_length);
-        match self.hash_length {
-            SHA1_LENGTH => self.bytes.extend(sha1_smol::Sha1::from(&self.bytes).digest().bytes()),
-            _ => self.bytes.extend(ring::digest::digest(&ring::digest::SHA256, &self.bytes).as_ref()),
-        }
+        self.bytes.extend(self.checksum(&self.bytes));
         self.bytes
+    }
+
+    fn checksum(&self, body: &[u8]) -> Vec<u8> {
+        match self.hash_length {
+            SHA1_LENGTH => sha1_smol::Sha1::from(body).digest().bytes().into(),
+            _ => ring::digest::digest(&ring::digest::SHA256, body).as_ref().into(),
+        }
     }
 }
 
@@ -153,6 +160,10 @@ fn each_entry(index: &[u8], hash_length: usize, mut each: impl FnMut(usize, &[u8
         let name = std::ffi::CStr::from_bytes_until_nul(rest.get(at..)?).ok()?.to_bytes();
         path.truncate(kept);
         path.extend_from_slice(name);
+        // Entries share prefixes, so a small index could name gigabytes of paths.
+        if path.len() > libc::PATH_MAX as usize {
+            return None;
+        }
         each(index.len() - rest.len(), &path);
         let length = at + name.len() + 1;
         rest = rest.get(if shares_prefixes { length } else { length.next_multiple_of(8) }..)?;
