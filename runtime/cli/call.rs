@@ -22,7 +22,9 @@ pub fn request(context: &Context, action: Action) -> CallRequest {
     CallRequest { stream: !context.json, via: "cli".into(), ..CallRequest::new(action) }
 }
 
-pub fn make(context: &Context, client: &mut Client, request: CallRequest) -> Result<Made> {
+pub fn make(context: &Context, client: &mut Client, mut request: CallRequest) -> Result<Made> {
+    // Whoever has the command line owns the session, so their shell is an agent without being asked.
+    request.agent |= request.is_interactive_shell();
     let (answer, kept) = relay::relay(&context.home, client, request)?;
     Ok(Made { session: client.name().to_string(), answer, kept })
 }

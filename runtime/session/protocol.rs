@@ -91,7 +91,8 @@ pub struct CallRequest {
     pub timeout: Option<Span>,
     /// Answer once the command has started.
     pub background: bool,
-    /// Make each command that it launches a call of its own. An interactive shell needs no asking.
+    /// Make each command that it launches a call of its own. The command itself is then not counted, and has no
+    /// timeout, so this is for whoever owns the session and never for the agent that works in it.
     pub agent: bool,
     pub terminal: Option<Terminal>,
     /// Send all output as it comes, rather than what the trace keeps at the end.
@@ -147,17 +148,25 @@ impl CallRequest {
         }
     }
 
-    pub(super) fn agent(&self) -> Option<Agent> {
+    /// Whether it is a shell that would wait for a person's commands.
+    pub fn is_interactive_shell(&self) -> bool {
+        self.bare_shell_options().is_some_and(|options| self.terminal.is_some() || options.contains(&"-i".into()))
+    }
+
+    /// The options, if the command is a shell that is given nothing to run.
+    fn bare_shell_options(&self) -> Option<&[Text]> {
         let Action::Exec(argv) = &self.action else { return None };
         let (program, options) = argv.split_first()?;
         let is_shell = Programs::known().shells.iter().any(|shell| shell.as_bytes() == program.file_name());
         let has_nothing_to_run = options.iter().all(|option| option.starts_with(b"-"));
-        let is_interactive = self.terminal.is_some() || options.contains(&"-i".into());
-        if is_shell && has_nothing_to_run && (is_interactive || self.agent) {
-            Some(Agent::Shell)
-        } else {
-            self.agent.then_some(Agent::ByRule)
+        (is_shell && has_nothing_to_run).then_some(options)
+    }
+
+    pub(super) fn agent(&self) -> Option<Agent> {
+        if !self.agent || !matches!(self.action, Action::Exec(_)) {
+            return None;
         }
+        Some(if self.bare_shell_options().is_some() { Agent::Shell } else { Agent::ByRule })
     }
 
     /// The tool and the arguments, as the trace has them.
