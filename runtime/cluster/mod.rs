@@ -98,7 +98,6 @@ impl Cluster {
             }
             _ => return Ok(End::Stale),
         };
-        absence.note_holder(&self.holder(&name))?;
         let end = Trip { cluster: self, absence, luggage, job, kind, tell }.follow().await?;
         match &end {
             End::Unfit(error) => drop(self.fitness().entry(kind).or_insert(Err(error.clone()))),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::launch::caller;
 use super::rewind::conflict_error;
-use super::stored::Access;
+use super::stopped::Access;
 use super::{Home, Session, StartOptions};
 use crate::error::{Context, Error, Result};
 use crate::store::merge::{Edit, Present, TreeTarget, merge};
@@ -190,10 +190,9 @@ impl Session {
 
     /// Adds the record of an apply or of a task, whether the session is running or not.
     pub(super) fn amend(&self, record: Record) -> Result<()> {
-        self.check_here()?;
         match self.access()? {
             Access::Running(mut client) => client.amend(record),
-            Access::Stopped(lock) => self.amend_stopped(&mut self.writer(lock)?, [record]),
+            Access::Stopped(stopped) => stopped.amend([record]).map(drop),
         }
     }
 }

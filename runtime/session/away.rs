@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::launch::{passed_variables, users_home};
-use super::stored::Access;
+use super::stopped::{Access, StoppedSession};
 use super::{Session, bounds};
 use crate::error::{Context, Error, Result};
 use crate::policy::{Ceiling, Policy};
@@ -45,25 +45,30 @@ pub struct Absence<'a> {
     pub has_old_leases: bool,
     leases: Vec<(Lease, Lock)>,
     _slots: Vec<UnixDatagram>,
-    _lock: Lock,
+    _stopped: StoppedSession<'a>,
 }
 
 impl Session {
     /// `holder` names where it goes. Its leases stay out until [`super::Home::take_back`].
     pub(crate) fn depart(&self, holder: &str, waiting: &dyn Fn(&str)) -> Result<Absence<'_>> {
-        self.away().filter(|other| other != holder).map_or(Ok(()), |_| self.check_here())?;
+        self.check_no_other_job(Some(holder))?;
         let (header, standing) = (self.header()?, self.standing()?);
         let policy = self.bounded(&header, &standing)?.policy;
         self.check_kept_out(&header, standing.tree, &policy)?;
         let has_old_leases = self.home.has_loans(holder);
         let leases = self.home.lend_away(&policy, &header.contract()?.leases, holder, waiting)?;
-        let Access::Stopped(lock) = self.access()? else {
+        let Access::Stopped(stopped) = self.access_for(Some(holder))? else {
             return Err(Error::new(format!("{} is running on this machine", self.name)));
         };
-        let trace = self.writer(Lock(lock.0.try_clone().context("cannot open the trace")?))?;
+        let trace = stopped.writer()?;
         let (standing, head) = (trace.progress().standing.clone(), trace.signed_head()?);
         self.send_head(&self.sinks(&standing)?, &head)?;
         let _slots = super::slots::take_slots(&policy.ceilings)?;
+        // Before the Job is made, so that there is never a pod that this machine does not know of.
+        let marker = self.away_path();
+        std::fs::create_dir_all(marker.with_file_name(""))
+            .and_then(|()| std::fs::write(marker, holder))
+            .context("cannot note the Job")?;
         Ok(Absence {
             session: self,
             header,
@@ -73,7 +78,7 @@ impl Session {
             has_old_leases,
             leases,
             _slots,
-            _lock: lock,
+            _stopped: stopped,
         })
     }
 }
@@ -83,14 +88,6 @@ impl Absence<'_> {
     pub fn identity(&self) -> Id {
         let leases: Vec<_> = self.leases.iter().map(|(lease, _)| lease).collect();
         Id::of_value(&(self.head.hash, self.policy.limits, leases))
-    }
-
-    /// From now on, nothing here may change the session until it has come back.
-    pub fn note_holder(&self, holder: &str) -> Result<()> {
-        let path = self.session.away_path();
-        std::fs::create_dir_all(path.with_file_name(""))
-            .and_then(|()| std::fs::write(path, holder))
-            .context("cannot note the Job")
     }
 
     /// The size of its workspace at the start.

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::bounds;
 use super::protocol::{Launch, Private};
 use super::spawn::Supervisor;
-use super::stored::Access;
+use super::stopped::Access;
 use super::{Client, Home, Session, SessionName, StartOptions};
 use crate::egress;
 use crate::error::{Context, Error, Result};
@@ -16,7 +16,7 @@ use crate::sys::fs;
 use crate::sys::lock::Lock;
 use crate::text::Text;
 use crate::trace::Backend;
-use crate::trace::{self, Caller, Header, LeftOut, Standing, Writer};
+use crate::trace::{self, Caller, Header, LeftOut, Writer};
 pub(super) use crate::workspace::users_home;
 use crate::workspace::{self, Source, git};
 
@@ -167,21 +167,20 @@ impl Session {
 
     /// [`Self::resume`], which also says whether it was running already.
     pub fn resume_once(&self, options: &StartOptions) -> Result<(bool, Client)> {
-        self.check_here()?;
         // First, before anything of the caller's environment is read into memory that the guest will inherit.
         let supervisor = Supervisor::spawn_on(options.program.as_deref(), self.header()?.backend)?;
-        let lock = match self.access()? {
+        let stopped = match self.access()? {
             Access::Running(client) => return Ok((true, client)),
-            Access::Stopped(lock) => lock,
+            Access::Stopped(stopped) => stopped,
         };
-        let (header, standing) = (self.header()?, Standing::read(&self.trace_path())?);
+        let (header, standing) = (self.header()?, stopped.standing()?);
         let ceilings = bounds::ceilings(Some(&standing))?;
         if !options.only_saves {
             self.check_kept_out(&header, standing.tree, &header.policy.clone().under(ceilings.clone()))?;
         }
         let (launch, private, leases) = self.launch(header, ceilings, User::current()?, options)?;
         self.mark_running().context("cannot mark the session as running")?;
-        supervisor.launch(self, &launch, &private, &lock, &leases).map(|client| (false, client))
+        supervisor.launch(self, &launch, &private, stopped.lock(), &leases).map(|client| (false, client))
     }
 
     /// Makes a step of what a crash left in the working copy, which would otherwise be lost.

@@ -35,6 +35,7 @@ mod sink;
 mod slots;
 mod spawn;
 mod status;
+mod stopped;
 mod stored;
 mod supervisor;
 mod trial;

@@ -1,7 +1,7 @@
 //! Removing a session, unless that would lose work.
 
 use super::Session;
-use super::stored::Access;
+use super::stopped::Access;
 use crate::error::{Context, Error, Result};
 use crate::sys::fs;
 use crate::sys::lock::Lock;
@@ -12,14 +12,14 @@ use crate::workspace::git::refs;
 impl Session {
     /// Stops and removes the session. Without `force`, changes that were not applied prevent that.
     pub fn remove(&self, force: bool) -> Result<()> {
-        let _lock = loop {
+        let _stopped = loop {
             if !force {
                 self.check_nothing_unapplied()?;
             }
             match self.access() {
                 Ok(Access::Running(client)) => drop(client.stop(false)),
-                Ok(Access::Stopped(lock)) => break Some(lock),
-                // Even a session whose trace is damaged can be removed.
+                Ok(Access::Stopped(stopped)) => break Some(stopped),
+                // Even a session whose trace is damaged, or whose Job no batch follows, can be removed.
                 Err(_) if force && !Lock::is_held(&self.trace_path()) => break None,
                 Err(error) => return Err(error),
             }

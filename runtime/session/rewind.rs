@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::launch::caller;
-use super::stored::Access;
+use super::stopped::Access;
 use super::{Session, StartOptions};
 use crate::error::{Context, Error, Result};
 use crate::policy::Tool;
@@ -39,30 +39,32 @@ impl From<Step> for Rewound {
 impl Session {
     /// Makes the workspace as it was after `step`.
     pub fn rollback(&self, step: u64, options: &StartOptions) -> Result<Rewound> {
+        self.check_here()?;
         self.rewind(Rewind::Rollback { step, tree: self.tree_at(step)? }, options)
     }
 
     /// Takes back `step` alone.
     pub fn undo(&self, step: u64, options: &StartOptions) -> Result<Rewound> {
+        self.check_here()?;
         let earlier = step.checked_sub(1).ok_or_else(|| Error::new("step 0 is the start, and can't be undone"))?;
         self.rewind(Rewind::Undo { step, after: self.tree_at(step)?, before: self.tree_at(earlier)? }, options)
     }
 
     fn rewind(&self, rewind: Rewind, options: &StartOptions) -> Result<Rewound> {
         let began = Instant::now();
-        let mut trace = loop {
+        let (stopped, standing) = loop {
             match self.access()? {
                 Access::Running(mut client) => return client.rewind(rewind, &options.via),
-                Access::Stopped(lock) => {
-                    let trace = self.writer(lock)?;
-                    if !trace.progress().standing.unsaved {
-                        break trace;
+                Access::Stopped(stopped) => {
+                    let standing = stopped.standing()?;
+                    if !standing.unsaved {
+                        break (stopped, standing);
                     }
                 }
             }
             self.save(options)?;
         };
-        let (header, standing) = (self.header()?, trace.progress().standing.clone());
+        let header = self.header()?;
         let contents = self.contents(&header)?;
         let (store, _pin) = (&contents.store, contents.store.pin().context("cannot lock the store")?);
         let Undone { tree, kept } = rewind.target(&contents, &header, standing.tree)?;
@@ -81,7 +83,7 @@ impl Session {
             })
         });
         let step = step.context("cannot read the step")?;
-        self.amend_stopped(&mut trace, [Record::Step(Box::new(step.clone()))])?;
+        stopped.amend([Record::Step(Box::new(step.clone()))])?;
         Ok(step.into())
     }
 }

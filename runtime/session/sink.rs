@@ -12,7 +12,7 @@ use super::{Session, bounds};
 use crate::error::{Context, Error, Result};
 use crate::policy::Ceiling;
 use crate::sys::process;
-use crate::trace::{Header, Record, Standing, Writer};
+use crate::trace::{Header, Standing, Writer};
 
 const FOR_A_HEAD: Duration = Duration::from_secs(30);
 const FOR_A_BUNDLE: Duration = Duration::from_secs(500);
@@ -31,12 +31,6 @@ pub(super) fn sinks_of(header: &Header, ceilings: &[Ceiling]) -> Vec<String> {
 impl Session {
     pub(super) fn sinks(&self, standing: &Standing) -> Result<Vec<String>> {
         Ok(sinks_of(&self.header()?, &bounds::ceilings(Some(standing))?))
-    }
-
-    /// Adds records to the stopped session's trace, and tells the sinks.
-    pub(super) fn amend_stopped(&self, trace: &mut Writer, records: impl IntoIterator<Item = Record>) -> Result<()> {
-        trace.amend(records)?;
-        self.hand_in_stopped(trace)
     }
 
     /// A ceiling that can't be read may name a sink, and so is owed.

@@ -1,9 +1,9 @@
 //! A session, running or stopped, as its folder has it.
 
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
 
 use super::protocol::{Live, Postings};
+use super::stopped::Access;
 use super::{Client, Home, SessionName};
 use crate::error::{Context, Error, Result};
 use crate::store::{Contents, TreeId};
@@ -13,19 +13,10 @@ use crate::trace::Steps;
 use crate::trace::{self, Header, Posting, Reader, Record, Standing, StepView, Stream};
 use crate::workspace::Delivery;
 
-/// How long to wait for a session that is between running and stopped.
-const PATIENCE: Duration = Duration::from_secs(600);
-
 #[derive(Clone)]
 pub struct Session {
     pub(super) home: Home,
     pub(super) name: SessionName,
-}
-
-pub(super) enum Access {
-    Running(Client),
-    /// Nobody else can start or change it while this is held.
-    Stopped(Lock),
 }
 
 impl Session {
@@ -51,20 +42,6 @@ impl Session {
     /// Whether it has a `$HOME` here, which one that has only run in a pod does not.
     pub fn has_home(&self) -> bool {
         self.folders().home.exists()
-    }
-
-    /// The Job that has it, if it is in a cluster.
-    pub fn away(&self) -> Option<String> {
-        std::fs::read_to_string(self.away_path()).ok()
-    }
-
-    /// What the pod sends back must go on from the trace as it is here.
-    pub(super) fn check_here(&self) -> Result<()> {
-        let Some(job) = self.away() else { return Ok(()) };
-        Err(Error::declined(format!("{} is with the Job {job}", self.name)).hint(format!(
-            "run its batch there again to fetch it. If that Job has gone for good, remove {}",
-            crate::text::Text::from(self.away_path())
-        )))
     }
 
     /// Connects to the session, which must be running.
@@ -175,7 +152,6 @@ impl Session {
 
     /// Spends from budgets, or with `extends`, adds to them. Amounts are `(name, amount)` as a person writes them.
     pub fn post(&self, extends: bool, amounts: &[(String, String)], via: &str) -> Result<Standing> {
-        self.check_here()?;
         let standing = self.look(false)?.0;
         let read = |(name, amount): &(String, String)| {
             let account = standing.ledger.budget.find(name)?;
@@ -189,11 +165,7 @@ impl Session {
         let postings = Postings { extends, amounts: amounts.iter().map(read).collect::<Result<_>>()?, via: via.into() };
         match self.access()? {
             Access::Running(mut client) => client.post(postings),
-            Access::Stopped(lock) => {
-                let mut trace = self.writer(lock)?;
-                self.amend_stopped(&mut trace, postings.records(super::launch::caller(via)))?;
-                Ok(trace.progress().standing.clone())
-            }
+            Access::Stopped(stopped) => stopped.amend(postings.records(super::launch::caller(via))),
         }
     }
 
@@ -224,30 +196,12 @@ impl Session {
         if Standing::at_stop(&self.trace_path()).is_some() && Lock::is_held(&self.trace_path()) {
             return Ok(None);
         }
-        Ok(match self.access()? {
-            Access::Running(client) => Some(client),
-            Access::Stopped(_) => None,
-        })
-    }
-
-    /// Waits until the session is either running or stopped, and recovers it if it crashed.
-    pub(super) fn access(&self) -> Result<Access> {
-        self.home.check_not_unpacked()?;
-        let began = Instant::now();
-        loop {
-            if let Some(client) = self.try_connect() {
-                return Ok(Access::Running(client));
-            }
-            if let Some(lock) =
-                Lock::try_take(&self.trace_path()).with_context(|| format!("cannot open the session {}", self.name))?
-            {
-                self.recover(&lock)?;
-                return Ok(Access::Stopped(lock));
-            }
-            if began.elapsed() > PATIENCE {
-                return Err(Error::new(format!("the session {} is still starting or stopping", self.name)));
-            }
-            std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_micros(200), Duration::from_millis(50)));
+        match self.access() {
+            Ok(Access::Running(client)) => Ok(Some(client)),
+            Ok(Access::Stopped(_)) => Ok(None),
+            // A session that is in a pod can be read, as it was when it left.
+            Err(_) if self.away().is_some() => Ok(None),
+            Err(error) => Err(error),
         }
     }
 

@@ -23,6 +23,8 @@ mod kubernetes;
 mod lab;
 mod life_cycle;
 mod limits;
+#[cfg(feature = "kubernetes")]
+mod mock_cluster;
 mod model;
 mod network;
 mod ordinary_work;
