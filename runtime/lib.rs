@@ -23,6 +23,7 @@ mod guest;
 mod http;
 pub mod image;
 mod mcp;
+mod operations;
 pub mod policy;
 pub mod review;
 mod sandbox;

@@ -27,11 +27,10 @@ pub struct Args {
 pub fn fork(context: &Context, args: Args) -> Result<()> {
     let (name, labels) = (args.name.map(|name| name.parse()).transpose()?, args.label.into_iter().collect());
     let task = args.task.as_deref().map(task::load_one).transpose()?;
-    let mut started = context
+    let started = context
         .home
         .session(&args.session)?
         .fork(args.at, &StartOptions { name, labels, task, ..args.place.options(super::start::own_options()) })?;
     start::note_ports(&started)?;
-    task::prepare(&started.session, &started.header, &mut started.client, true)?;
     start::announce(context, &started.session)
 }

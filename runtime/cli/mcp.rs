@@ -34,7 +34,7 @@ pub fn mcp(context: &Context, args: Args) -> Result<()> {
         args.resume.then(|| args.start.name()).transpose()?.flatten().and_then(|name| context.home.existing(name));
     let Started { session, header, client } = match earlier {
         Some(session) => {
-            let (header, name, has_new_home) = (session.header()?, session.name(), !session.has_home());
+            let (header, name) = (session.header()?, session.name());
             if let Some(reason) = session.task_state()?.blocked {
                 return Err(Error::declined(format!("{name} is blocked: {reason}")).hint(format!(
                     "once that is dealt with, `pinfold resume {name} && pinfold stop {name}` lifts it"
@@ -45,16 +45,11 @@ pub fn mcp(context: &Context, args: Args) -> Result<()> {
                     .hint("choose another name"));
             }
             note(format_args!("going on with {name}, under its own policy, {}", header.policy.name));
-            let (was_running, mut client) = session.resume_once(&StartOptions { tied: true, ..options() })?;
-            was_running
-                .then_some("it is running")
-                .map_or(Ok(()), Err)
-                .with_context(|| format!("cannot take over {}", session.name()))?;
-            crate::task::prepare(&session, &header, &mut client, has_new_home).map(|()| Started {
-                session,
-                header,
-                client,
-            })?
+            let (was_running, client) = session.resume_once(&StartOptions { tied: true, ..options() })?;
+            if was_running {
+                return Err(Error::new(format!("cannot take over {name}: it is running")));
+            }
+            Started { session, header, client }
         }
         None => args.start.start(context, true)?,
     };

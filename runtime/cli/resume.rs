@@ -13,11 +13,7 @@ pub struct Args {
 
 pub fn resume(context: &Context, args: Args) -> Result<()> {
     let session = context.home.session(&args.session)?;
-    let has_new_home = !session.has_home();
-    let (was_running, mut client) = session.resume_once(&args.place.options(super::start::own_options()))?;
-    if !was_running {
-        crate::task::prepare(&session, &session.header()?, &mut client, has_new_home)?;
-    }
+    session.resume(&args.place.options(start::own_options()))?;
     if context.json {
         Out::new().json(&session.status()?);
     }

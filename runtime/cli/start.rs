@@ -171,13 +171,13 @@ impl Args {
             ..self.place.options(own_options())
         };
         let started = match &self.from {
-            Some(other) => context.home.session(other)?.start_from(&options),
-            None => context.home.start(&options),
+            Some(other) => context.home.session(other)?.launch_from(&options),
+            None => context.home.launch(&options),
         };
         if drawn_at.load(Relaxed) > 0 {
             let _ = write!(std::io::stderr(), "\r\x1b[K");
         }
-        let mut started = started?;
+        let started = started?;
         note_ports(&started)?;
         let (credentials, skipped) = (&started.header.left_out.credentials, &started.header.left_out.skipped);
         if !credentials.is_empty() {
@@ -198,7 +198,8 @@ impl Args {
         if started.header.policy.secrets.is_empty() && !unsent.is_empty() {
             note(format_args!("no secret is sent; unset, or kept back by a ceiling: {}", some_of(&unsent)));
         }
-        task::prepare(&started.session, &started.header, &mut started.client, true).map(|()| started)
+        // After the notes, which may explain why the set-up fails.
+        started.prepared()
     }
 }
 

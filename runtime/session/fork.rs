@@ -16,8 +16,8 @@ use crate::trace::{Chain, Head};
 pub(super) const SCRATCH: &str = "pinfold.scratch";
 
 impl Session {
-    /// Starts a session with this one's history up to `step`, its policy, and all that it has spent.
-    pub fn fork(&self, step: Option<u64>, options: &StartOptions) -> Result<Started> {
+    /// [`Self::fork`], without a task's set-up.
+    pub(crate) fn launch_fork(&self, step: Option<u64>, options: &StartOptions) -> Result<Started> {
         let supervisor = Supervisor::spawn(options, self.header()?.backend)?;
         self.save(options)?;
         let _pin = self.home.store().pin().context("cannot lock the store")?;
@@ -89,8 +89,8 @@ impl Session {
             .map_or(Ok(()), |fault| Err(Error::declined(format!("cannot copy the trace of {}: {fault}", self.name))))
     }
 
-    /// Starts a session whose step 0 is this one's workspace, with a policy, budget and history of its own.
-    pub fn start_from(&self, options: &StartOptions) -> Result<Started> {
+    /// [`Self::start_from`], without a task's set-up.
+    pub(crate) fn launch_from(&self, options: &StartOptions) -> Result<Started> {
         let supervisor = Supervisor::spawn(options, self.header()?.backend)?;
         self.save(options)?;
         let _pin = self.home.store().pin().context("cannot lock the store")?;

@@ -41,7 +41,8 @@ impl Started {
 }
 
 impl Home {
-    pub fn start(&self, options: &StartOptions) -> Result<Started> {
+    /// Makes a session and its container, without a task's set-up.
+    pub(crate) fn launch(&self, options: &StartOptions) -> Result<Started> {
         // First, while this process has no threads.
         let supervisor = Supervisor::spawn(options, Backend::Native)?;
         let (claim, header, _pin) = self.begin(options)?;
@@ -160,13 +161,8 @@ impl Home {
 }
 
 impl Session {
-    /// Gives a stopped session a new container, at its last step. A running one is left as it is.
-    pub fn resume(&self, options: &StartOptions) -> Result<Client> {
-        Ok(self.resume_once(options)?.1)
-    }
-
-    /// [`Self::resume`], which also says whether it was running already.
-    pub fn resume_once(&self, options: &StartOptions) -> Result<(bool, Client)> {
+    /// Gives a stopped session a new container, without a task's services. Also says whether it was running already.
+    pub(crate) fn relaunch(&self, options: &StartOptions) -> Result<(bool, Client)> {
         // First, before anything of the caller's environment is read into memory that the guest will inherit.
         let supervisor = Supervisor::spawn_on(options.program.as_deref(), self.header()?.backend)?;
         let stopped = match self.access()? {
@@ -195,7 +191,7 @@ impl Session {
             tied: true,
             ..StartOptions::new("")
         };
-        if self.look(false)?.0.unsaved { self.resume(&options)?.stop(false).map(drop) } else { Ok(()) }
+        if self.look(false)?.0.unsaved { self.relaunch(&options)?.1.stop(false).map(drop) } else { Ok(()) }
     }
 
     fn launch(

@@ -50,7 +50,7 @@ pub struct StartOptions {
     pub progress: Box<dyn Fn(u64, u64) + Sync>,
     /// Hears what keeps the start waiting, such as a pool or a download.
     pub telling: fn(&str),
-    /// Set it with [`Self::for_task`], and then call [`crate::task::prepare`] on the session.
+    /// Set it with [`Self::for_task`].
     pub task: Option<Contract>,
     /// Sessions whose work is merged into step 0.
     pub after: Vec<Session>,

@@ -15,7 +15,7 @@ const LONGEST_FAILURES: usize = 30_000;
 /// [`attempts`], for a stopped session.
 pub(crate) fn go_on(session: &Session, options: &StartOptions, tell: &dyn Fn(&str)) -> Result<Judgement> {
     let (header, has_new_home) = (session.header()?, !session.has_home());
-    let mut client = session.resume(options)?;
+    let (_, mut client) = session.relaunch(options)?;
     prepare(session, &header, &mut client, has_new_home)?;
     attempts(header.contract()?, session, client, options, tell)
 }

@@ -182,7 +182,7 @@ impl<'a> Batch<'a> {
                 (session, judgement)
             }
             (None, None) => {
-                let Started { session, header, mut client } = self.home.start(&options)?;
+                let Started { session, header, mut client } = self.home.launch(&options)?;
                 prepare(&session, &header, &mut client, true)?;
                 let judgement = attempts(task, &session, client, &options, &tell)?;
                 (session, judgement)

@@ -14,5 +14,6 @@ mod verify;
 
 pub use batch::{Batch, Elsewhere, Outcome, sessions_of};
 pub use handoff::{Handoff, answer, block, claim, handoff, note, submit_plan, waiting};
-pub use prepare::{load_one, prepare};
+pub use prepare::load_one;
+pub(crate) use prepare::prepare;
 pub use verify::{judge, verify};

@@ -1,0 +1,3 @@
+//! What the command line, the servers and the library share.
+
+mod launch;
