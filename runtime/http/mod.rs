@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod calls;
+mod connections;
 mod history;
 mod metrics;
 mod sessions;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use axum::serve::ListenerExt;
 
 use crate::error::{Context, Error, Result};
+use crate::operations::Capacity;
 use crate::session::{Home, StartOptions};
 use crate::text::Text;
 
@@ -61,9 +63,8 @@ pub fn serve(
     ready: impl FnOnce(String),
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    // One thread answers soonest. What takes long is done on others.
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start the event loop")?;
+    let capacity = Capacity::of_process();
+    let runtime = capacity.event_loop()?;
     let router = api::router(Arc::new(Server { settings, known: Default::default(), metrics: Default::default() }));
     let serve = async {
         match &address {
@@ -71,7 +72,8 @@ pub fn serve(
                 let step = || format!("cannot listen on {address}");
                 let listener = tokio::net::TcpListener::bind(address).await.with_context(step)?;
                 ready(format!("http://{}", listener.local_addr().with_context(step)?));
-                axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router).await
+                let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
+                connections::serve(listener, router, capacity.requests).await
             }
             Address::Unix(path) => {
                 let step = || format!("cannot listen on {}", Text::from(path.as_path()));
@@ -82,10 +84,9 @@ pub fn serve(
                 let listener = tokio::net::UnixListener::bind(path).with_context(step)?;
                 rustix::fs::chmod(path, 0o600.into()).with_context(step)?;
                 ready(format!("unix:{}", path.display()));
-                axum::serve(listener, router).await
+                connections::serve(listener, router, capacity.requests).await
             }
         }
-        .context("the server failed")
     };
     let served = runtime.block_on(async {
         tokio::select! {
