@@ -17,10 +17,10 @@ use crate::trace::Header;
 pub const SERVED: &str = "pinfold.served";
 const MOST_KNOWN: usize = 10_000;
 
+/// Whose token a request has, or the least that a route needs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
     Operator,
-    /// The session's own token will do too.
     Session,
 }
 
@@ -32,8 +32,13 @@ pub struct Known(Mutex<HashMap<Identity, String>>);
 type Identity = (String, u64, Option<SystemTime>);
 
 impl Server {
-    /// Returns the session that the path names, if it names one.
-    pub fn admit(&self, headers: &HeaderMap, scope: Scope, name: Option<&str>) -> Result<Option<Session>, Failure> {
+    /// Returns whose token it is, and the session that the path names, if it names one.
+    pub fn admit(
+        &self,
+        headers: &HeaderMap,
+        scope: Scope,
+        name: Option<&str>,
+    ) -> Result<(Scope, Option<Session>), Failure> {
         self.check_origin(headers)?;
         let login = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let given =
@@ -52,7 +57,10 @@ impl Server {
             (_, Some(name)) if found.is_none() => {
                 Err(Failure::new(StatusCode::NOT_FOUND, format!("this server has no session named {name}")))
             }
-            _ => Ok(found.map(|(session, _)| session)),
+            _ => {
+                let holder = if is_operator { Scope::Operator } else { Scope::Session };
+                Ok((holder, found.map(|(session, _)| session)))
+            }
         }
     }
 

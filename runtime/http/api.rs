@@ -51,6 +51,8 @@ impl IntoResponse for Failure {
 /// A request that has been let in.
 pub struct Asked {
     pub server: Arc<Server>,
+    /// Whose token it has.
+    pub holder: Scope,
     session: Option<Session>,
     pub parts: HashMap<String, String>,
 }
@@ -188,8 +190,8 @@ pub fn router(server: Arc<Server>) -> Router {
             let parts = parts.map(|parts| parts.0).unwrap_or_default();
             let answered = async {
                 // Before the body is read.
-                let session = server.admit(&head.headers, scope, parts.get("session").map(String::as_str))?;
-                handler(Asked { server: server.clone(), session, parts }, Request::from_parts(head, body)).await
+                let (holder, session) = server.admit(&head.headers, scope, parts.get("session").map(String::as_str))?;
+                handler(Asked { server: server.clone(), holder, session, parts }, Request::from_parts(head, body)).await
             };
             let response = answered.await.into_response();
             server.metrics.count_request(path, response.status());

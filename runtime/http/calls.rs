@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
-use axum::http::header;
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -13,14 +13,17 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::api::{Answer, Asked, Nothing, Reply};
-use crate::error::{Context, Result};
+use super::access::Scope;
+use super::api::{Answer, Asked, Failure, Nothing, Reply};
+use crate::error::{Context, Error, Result};
 use crate::policy::Span;
-use crate::session::{Action, CallRequest, CallResult, Event, Flight, JobInfo, Output};
+use crate::session::{Action, CallRequest, CallResult, Dropped, Event, Flight, JobInfo, Output};
 use crate::text::Text;
 use crate::trace::CallId;
 
 const LARGEST_READ: usize = 128 << 20;
+/// Enough for a path, and the reason why it could not be run.
+const LONGEST_COMPLAINT: usize = 8 << 10;
 
 /// Of the input, the content and the output. In `text`, what is not UTF-8 becomes U+FFFD.
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
@@ -62,10 +65,10 @@ pub struct Exec {
     encoding: Encoding,
     #[serde(default)]
     background: bool,
-    /// Each command that it launches is a call of its own.
+    /// Each command that it launches is a call of its own, and it is not one. Needs the server's token.
     #[serde(default)]
     agent: bool,
-    /// Answer with a line of JSON for each piece of output, and then one with the result.
+    /// Answer with a line of JSON for each piece of output, all of it, and then one with the result.
     #[serde(default)]
     stream: bool,
 }
@@ -142,31 +145,41 @@ struct Making {
     is_file_call: bool,
     /// What has not been sent.
     output: [Vec<u8>; 2],
+    /// The start of standard error, where the guest says why a call failed.
+    complaint: Vec<u8>,
+    /// Set if the supervisor sends all output. It counts what is left out here.
+    dropped: Option<Dropped>,
 }
 
 impl Making {
     async fn begin(asked: Asked, request: CallRequest, input: String, encoding: Encoding) -> Result<Self> {
         request.check()?;
         let is_file_call = !matches!(request.action, Action::Exec(_));
+        let dropped = request.stream.then(Dropped::default);
         let flight =
             asked.session().begin(CallRequest { via: "http".into(), ..request }, encoding.decode(input)?).await?;
-        Ok(Self { asked, flight, encoding, is_file_call, output: Default::default() })
+        Ok(Self { asked, flight, encoding, is_file_call, output: Default::default(), complaint: Vec::new(), dropped })
     }
 
+    /// Keeps `limit` bytes of standard output.
     async fn finish(mut self, limit: usize) -> Answer<Json<Made>> {
-        let mut is_cut = false;
         loop {
             match self.flight.next().await? {
-                Event::Output(stream, bytes) => self.output[stream as usize].extend(bytes),
-                Event::Ended(answer) => {
-                    let mut made = self.made(*answer);
-                    made.result.truncated = is_cut || (made.result.truncated && !self.is_file_call);
-                    return Ok(Json(made));
-                }
+                Event::Output(stream, bytes) => self.keep(stream, &bytes),
+                Event::Ended(answer) => return Ok(Json(self.made(*answer))),
                 _ => {}
             }
-            is_cut |= self.output[0].len() > limit;
-            self.output[0].truncate(limit);
+            if let Some(dropped) = &mut self.dropped {
+                dropped.stdout += self.output[0].len().saturating_sub(limit) as u64;
+                self.output[0].truncate(limit);
+            }
+        }
+    }
+
+    fn keep(&mut self, stream: Output, bytes: &[u8]) {
+        self.output[stream as usize].extend(bytes);
+        if stream == Output::Stderr {
+            self.complaint.extend(bytes.iter().take(LONGEST_COMPLAINT - self.complaint.len()));
         }
     }
 
@@ -174,11 +187,13 @@ impl Making {
         loop {
             match self.flight.next().await? {
                 Event::Output(stream, bytes) => {
-                    // A character can be split between two pieces.
+                    self.keep(stream, &bytes);
                     let unsent = &mut self.output[stream as usize];
-                    unsent.extend(bytes);
-                    let last = unsent.utf8_chunks().last().filter(|_| matches!(self.encoding, Encoding::Text));
-                    let held = last.map_or(0, |last| last.invalid().len());
+                    let held = match self.encoding {
+                        // A character can be split between two pieces.
+                        Encoding::Text => unsent.utf8_chunks().last().map_or(0, |last| last.invalid().len()),
+                        Encoding::Base64 => 0,
+                    };
                     let text = self.encoding.encode(unsent.drain(..unsent.len() - held).as_slice());
                     return Ok(if stream == Output::Stdout { Piece::Stdout(text) } else { Piece::Stderr(text) });
                 }
@@ -189,15 +204,24 @@ impl Making {
         }
     }
 
-    fn made(&self, answer: crate::session::Answer) -> Made {
+    fn made(&self, mut answer: crate::session::Answer) -> Made {
         self.asked.server.metrics.count_call(&answer);
-        let errno = answer.errno(self.is_file_call, &self.output[1]);
+        // What the trace leaves out is not missing from an answer that has it all.
+        answer.dropped = self.dropped.unwrap_or(answer.dropped);
+        let errno = answer.errno(self.is_file_call, &self.complaint);
         let [stdout, stderr] = self.output.each_ref().map(|bytes| self.encoding.encode(bytes));
         Made { result: CallResult::new(self.asked.session().name().to_string(), answer, stdout, stderr), errno }
     }
 }
 
 pub async fn exec(asked: Asked, exec: Exec) -> Answer<Executed> {
+    if exec.agent && asked.holder != Scope::Operator {
+        let why = "`agent` needs the server's token, since an agent is not counted as a call and has no timeout";
+        return Err(Failure::new(StatusCode::FORBIDDEN, why));
+    }
+    if let Some(name) = exec.env.keys().find(|name| name.contains('=')) {
+        return Err(Error::new(format!("`{name:.100}` can't be a variable's name, since it has `=`")).into());
+    }
     let timeout = exec.timeout.map(Duration::try_from_secs_f64).transpose().context("the timeout is wrong")?;
     let request = CallRequest {
         cwd: exec.cwd,

@@ -16,6 +16,7 @@ mod commands;
 mod containment;
 mod engines;
 mod history;
+mod http;
 mod images;
 mod kills;
 #[cfg(feature = "kubernetes")]
