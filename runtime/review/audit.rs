@@ -48,7 +48,6 @@ pub enum Closure {
     Running,
     /// Its supervisor died, and a later command sealed it.
     Crashed,
-    Unsigned,
     Broken,
 }
 
@@ -115,12 +114,11 @@ impl Evidence {
         let expected = demands.key.or(own_key.filter(|_| bundle.is_none()));
         let closure = match () {
             () if first_bad.is_some() => Closure::Broken,
-            () if chain.signers.is_empty() => Closure::Unsigned,
             () if !chain.is_sealed => Closure::Running,
             () if has_crashed => Closure::Crashed,
             () => Closure::Sealed,
         };
-        if !has_head && !is_running && !chain.signers.is_empty() {
+        if !has_head && !is_running && chain.records > 0 {
             let detail = || "later starts could have been cut off without a sign".into();
             findings.note(super::findings::Kind::NoHead, "trace.head is missing", findings.last_step(), detail);
         }
@@ -175,9 +173,7 @@ impl Evidence {
 }
 
 fn wrong_signer(signers: &[Signer], expected: Option<PublicKey>) -> Option<Fault> {
-    let Some(last) = signers.last() else {
-        return Some(Fault::at(0, "it is not signed: its chain is whole, but anyone could have written it"));
-    };
+    let last = signers.last()?;
     let expected = expected.filter(|&key| key != last.key)?;
     let from = signers.iter().rfind(|signer| signer.key == expected).map_or(0, |signer| signer.to + 1);
     Some(Fault::at(from, format!("it is not signed by {expected}; the last record is signed by {}", last.key)))

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Closure, Demands};
+use super::Demands;
 use crate::error::{Error, Result};
 use crate::session::{Bundle, Home, Session};
 use crate::text::Text;
@@ -33,7 +33,7 @@ impl Evidence {
         let evidence = Self::find(home, reference, with_content)?;
         if matches!(evidence, Self::Bundle(_)) {
             let audit = evidence.audit(&Demands::default())?;
-            if let Some(fault) = audit.first_bad.filter(|_| audit.closure != Closure::Unsigned) {
+            if let Some(fault) = audit.first_bad {
                 return Err(Error::declined(format!("{} is not whole: {fault}", Text::from(reference))));
             }
         }

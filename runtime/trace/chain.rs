@@ -66,6 +66,7 @@ impl Chain {
         heads.sort_by_key(|head| std::cmp::Reverse(head.records));
         let (mut reader, mut chain) = (Reader::open(trace)?, Self::default());
         let (mut trusted, mut last_line, mut failure) = (Position::default(), Vec::new(), None);
+        // Only the place before the first record has no signer.
         let is_signed = |at: Position, line: &[u8]| at.signer.is_none_or(|key| key.has_signed(line));
         let mut is_suspect = false;
         while let Some(line) = reader.next().and_then(|line| line.map_err(|error| failure = Some(error)).ok()) {
@@ -124,7 +125,8 @@ fn first_fault(trace: &Path, trusted: Position, last: u64) -> Result<Option<Faul
     while at.records <= last && reader.read_line()? {
         let fault = |reason: &str| Ok(Some(Fault::at(at.records, reason)));
         let Ok(link) = serde_json::from_slice::<Link>(&reader.line) else { return fault("it is not a record") };
-        if !link.signer.or(at.signer).is_none_or(|key| key.has_signed(&reader.line)) {
+        let Some(key) = link.signer.or(at.signer) else { return fault("it is not signed") };
+        if !key.has_signed(&reader.line) {
             return fault("it was changed: its signature does not fit it");
         }
         if link.seq != at.records {

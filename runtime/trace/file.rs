@@ -108,6 +108,9 @@ impl Reader {
         if line.seq != self.head.records || line.prev != self.head.hash {
             return Err(broken("the trace is damaged: this record does not follow the one before it".into()));
         }
+        if line.signer.is_none() && self.head.signer.is_none() {
+            return Err(broken("the trace is damaged: this record is not signed".into()));
+        }
         self.head = self.head.after(&self.line, line.signer);
         Ok(Some(line))
     }

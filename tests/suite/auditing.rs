@@ -267,19 +267,27 @@ fn log_follows_a_session_until_it_stops_and_keeps_its_text_inert() {
 }
 
 #[test]
-fn a_state_folder_from_before_signatures_opens_whole() {
+fn a_trace_without_signatures_is_broken_and_no_command_signs_it() {
     let lab = own_lab();
-    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/fixtures/unsigned-state.tar.gz");
-    lab.host(&format!("mkdir ../state; tar -xzf {fixture} -C ../state --no-same-owner"));
-    let session = lab.session("old");
-    assert_eq!(session.changed(), "M notes.txt");
-    assert!(session.ask("show", &["1"]).ok().contains("said"));
+    let session = worked_in(&lab);
+    session.ask("stop", &[]).ok();
+    eventually("the supervisor's end", || lab.host("ls ../state/running").is_empty());
+    let (mut stripped, mut last) = (String::new(), pinfold::store::Id::default());
+    for mut record in lab.trace(&session.name) {
+        record.as_object_mut().unwrap().retain(|field, _| field != "signer" && field != "signature");
+        record["prev"] = serde_json::json!(last);
+        last = pinfold::store::Id::of(record.to_string().as_bytes());
+        stripped += &format!("{record}\n");
+    }
+    std::fs::write(session.trace_path(), &stripped).unwrap();
+    lab.host("rm ../state/sessions/*/trace.head");
     let audit = session.ask("audit", &["--json"]);
-    assert_eq!((audit.code, &audit.json()["closure"]), (1, &"unsigned".into()));
-    assert!(lab.elsewhere(&["diff", &session.export()]).ok().contains("+two"));
-    session.ask("rollback", &["0"]).ok();
-    let audit = session.ask("audit", &["--json"]).json();
-    assert_eq!((&audit["ok"], &audit["signers"][0]["from"]), (&true.into(), &(lab.trace("old").len() - 2).into()));
+    assert_eq!((audit.code, &audit.json()["closure"]), (1, &"broken".into()));
+    assert_eq!(audit.json()["first_bad"]["reason"], "it is not signed");
+    for (verb, args) in [("log", &[][..]), ("export", &["-o", "../out.zst"]), ("resume", &[]), ("rollback", &["0"])] {
+        session.ask(verb, args).fails(1, "is not signed");
+    }
+    assert_eq!(std::fs::read_to_string(session.trace_path()).unwrap(), stripped);
 }
 
 #[test]
