@@ -32,6 +32,7 @@ mod ordinary_work;
 mod policy_tools;
 mod protecting;
 mod real_projects;
+mod released;
 mod replaying;
 mod reports;
 mod server;
