@@ -43,17 +43,20 @@ impl<T: JsonSchema> JsonSchema for At<T> {
 pub struct Document<'a> {
     /// What messages call it.
     name: &'a str,
-    text: &'a str,
+    text: String,
     line_ends: Vec<usize>,
 }
 
 impl<'a> Document<'a> {
-    pub fn new(name: &'a str, text: &'a str) -> Self {
-        Self { name, text, line_ends: text.match_indices('\n').map(|(at, _)| at).collect() }
+    pub fn new(name: &'a str, text: &str) -> Self {
+        // The parser keeps the carriage returns in a multi-line string, and a shell takes them for part of a word.
+        let text = text.replace("\r\n", "\n");
+        let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
+        Self { name, text, line_ends }
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        toml::from_str(self.text).map_err(|error| {
+        toml::from_str(&self.text).map_err(|error| {
             let (start, message) = (error.span().map_or(0, |span| span.start), error.message());
             // Serde lists the unknown key and then the known ones, each in backticks.
             let mut keys = message.split('`').skip(1).step_by(2);
@@ -82,7 +85,7 @@ impl<'a> Document<'a> {
 
     pub fn origins(&self) -> Origins {
         let mut origins = Origins::new();
-        DeTable::parse(self.text).iter().for_each(|table| self.add_origins("", table.get_ref(), &mut origins));
+        DeTable::parse(&self.text).iter().for_each(|table| self.add_origins("", table.get_ref(), &mut origins));
         origins
     }
 

@@ -153,11 +153,15 @@ fn load(reference: &str, folder: &Path, chain: &mut Vec<PathBuf>, mut notes: Opt
 }
 
 pub fn read(path: &Path) -> std::io::Result<String> {
-    let mut text = String::new();
-    if std::fs::File::open(path)?.take(LARGEST_FILE.0 + 1).read_to_string(&mut text)? as u64 > LARGEST_FILE.0 {
+    let mut bytes = Vec::new();
+    if std::fs::File::open(path)?.take(LARGEST_FILE.0 + 1).read_to_end(&mut bytes)? as u64 > LARGEST_FILE.0 {
         return Err(std::io::Error::other(format!("it is larger than {LARGEST_FILE}")));
     }
-    Ok(text)
+    String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = valid.split(|&byte| byte == b'\n').count();
+        std::io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
+    })
 }
 
 #[cfg(test)]

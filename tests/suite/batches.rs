@@ -235,3 +235,23 @@ fn a_task_is_applied_after_its_needs_and_claims_on_one_line_merge() {
         assert_eq!(lab.host("ls; grep -o true f.json"), "1\n2\nf.json\ntrue\ntrue");
     });
 }
+
+#[test]
+fn a_task_and_its_policy_mean_the_same_with_windows_line_ends() {
+    as_each_user(|lab| {
+        project(lab);
+        let policy = "env.set.TWO = '''\na\nb'''\n";
+        let task = "[[task]]\nid = 'todo'\ndir = 'source'\npolicy = 'policy.toml'\n\
+                    run = '''\necho \"TODO $TWO\" >src/new\n'''\n\
+                    [[task.check]]\nname = 'clean'\nrun = \"\"\"\n! grep -r TODO src\n\"\"\"\n";
+        lab.policy(&policy.replace('\n', "\r\n"));
+        lab.write("../tasks.toml", &task.replace('\n', "\r\n"));
+        assert_eq!(column(&batch(lab, &["--apply"]), "result"), json!(["failed"]));
+        assert_eq!(lab.host("git status --short"), "");
+        assert_eq!(lab.session("todo").changed(), "A src/new");
+
+        lab.policy(policy);
+        lab.write("../tasks.toml", task);
+        assert_eq!(column(&batch(lab, &[]), "earlier"), json!([true]));
+    });
+}
