@@ -83,7 +83,7 @@ impl Trial {
         }
         let (mut numbers, mut output) = (Vec::new(), String::new());
         for _ in 0..check.repeat.unwrap_or(1) {
-            let ran = shell::run(&mut self.started.client, shell::request(&check.run, check.timeout))?;
+            let ran = shell::run(&mut self.started.client, shell::strict_request(&check.run, check.timeout))?;
             changed.extend(ran.answer.changes.iter().map(|change| change.path.clone()));
             if let Some(setback) = ran.setback() {
                 return Ok(Err(setback));

@@ -95,6 +95,6 @@ fn start_services(
 }
 
 fn optional(client: &mut Client, script: Option<&String>, what: &str) -> Result<Option<Setback>> {
-    let ran = script.map(|script| shell::run(client, shell::request(script, None))).transpose()?;
+    let ran = script.map(|script| shell::run(client, shell::strict_request(script, None))).transpose()?;
     Ok(ran.and_then(|ran| ran.setback()).map(|setback| setback.of(what)))
 }

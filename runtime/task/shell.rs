@@ -26,6 +26,18 @@ pub fn request(script: &str, timeout: Option<Span>) -> CallRequest {
     CallRequest { timeout, via: "task".into(), ..CallRequest::exec(["sh", "-c", script]) }
 }
 
+/// [`request`], for a script whose status is a verdict. If it has several lines, the first that fails ends it.
+///
+/// `sh -e` alone lets `! a` and `a && b` fail unnoticed. So `strict.sh` has the shell itself find the lines on which a
+/// whole command ends, and follows each with `(exit $?)`, which `-e` does notice.
+pub fn strict_request(script: &str, timeout: Option<Span>) -> CallRequest {
+    if !script.trim().contains('\n') {
+        return request(script, timeout);
+    }
+    let argv = ["sh", "-c", include_str!("strict.sh"), "sh"].into_iter().chain(script.lines());
+    CallRequest { timeout, via: "task".into(), ..CallRequest::exec(argv) }
+}
+
 pub fn run(client: &mut Client, request: CallRequest) -> Result<Ran> {
     let (answer, streams) = client.call(request, &[])?;
     let tail =

@@ -297,3 +297,29 @@ fn a_refused_host_blocks_a_check_only_if_that_is_what_it_complains_of() {
         assert_eq!(results(&verify(&start(lab, &format!("policy = 'policy.toml'\n{checks}")))), ["blocked", "failed"]);
     });
 }
+
+#[test]
+fn a_check_of_several_lines_fails_at_its_first_failing_line() {
+    as_each_user(|lab| {
+        let scripts = [
+            ("false\necho done", "failed"),
+            ("! grep -r 0 src\necho done", "failed"),
+            ("cd missing && true\necho done", "failed"),
+            ("for name in a b; do\n  test $name = b\ndone", "failed"),
+            ("set +e\nfalse\n\n# kept\nexit $?", "failed"),
+            ("if true; then\necho unclosed", "failed"),
+            ("set +e\nfalse\ntest $? = 1", "passed"),
+            ("# a comment\nfind src \\\n  ! -name answer >/tmp/found\ntest $(cat /tmp/found) = src", "passed"),
+            (
+                "cat >/tmp/text <<E\n! one\n}\nE\ntext='a\nb'\ntest $(wc -l </tmp/text) = 2 &&\n  test ${#text}$# = 30",
+                "passed",
+            ),
+            ("f()\n{\n  ! false\n}\ncase a in\n  a) f ;;\nesac\nfalse ||\n  true", "passed"),
+        ];
+        let check = |(number, (script, _))| format!("[[task.check]]\nname = '{number}'\nrun = '''\n{script}\n'''\n");
+        let session = start(lab, &(0..).zip(scripts).map(check).collect::<String>());
+        assert_eq!(results(&verify(&session)), scripts.map(|(_, result)| result));
+        session.ask("rm", &[]).ok();
+        try_start(lab, "setup = '''\nmy-instaler\necho done\n'''").fails(1, "setup: it exited with 127");
+    });
+}
