@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
+use super::{Program, Rule};
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Programs {
@@ -16,6 +18,14 @@ pub struct Programs {
     pub version_folders: Vec<String>,
     program: BTreeMap<String, Syntax>,
     pub(super) helpers: Vec<Helpers>,
+    downloads: Vec<Downloads>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Downloads {
+    commands: Vec<String>,
+    codes: Vec<i32>,
 }
 
 #[derive(Default, Deserialize)]
@@ -50,6 +60,13 @@ impl Programs {
 
     pub fn is_interpreter(&self, name: &str) -> bool {
         any_matches(&self.interpreters, name)
+    }
+
+    /// Whether its job is to fetch something, and it exits with `code` when it can't.
+    pub fn is_download(&self, program: &Program, code: i32) -> bool {
+        let groups = self.downloads.iter().filter(|group| group.codes.contains(&code));
+        let mut commands = groups.flat_map(|group| &group.commands);
+        commands.any(|text| Rule::new(text, String::new(), None).is_ok_and(|rule| program.is_counted_by(&rule)))
     }
 
     pub fn has_helpers(&self, name: &str) -> bool {

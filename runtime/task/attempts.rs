@@ -42,7 +42,7 @@ pub(super) fn attempts(
             if state.blocked.is_some() || (state.plan_waits() && session.header()?.is_planning(&state)) {
                 return session.stop().and_then(|()| judge(session));
             }
-            mishap = ran?.setback().map(|setback| setback.of("its agent").reason);
+            mishap = ran?.setback(session)?.map(|setback| setback.of("its agent").reason);
         }
         tell(&format!("verifying attempt {attempt}"));
         let mut judgement = verify(session, options)?;

@@ -39,11 +39,11 @@ impl Trial {
     }
 
     pub fn baseline(&mut self) -> Result<Checked> {
-        let Started { header, client, .. } = &mut self.started;
+        let Started { session, header, client } = &mut self.started;
         let setback = self
             .unready
             .clone()
-            .map_or_else(|| prepare::baseline(client, header.contract()?), |setback| Ok(Some(setback)))?;
+            .map_or_else(|| prepare::baseline(session, client, header.contract()?), |setback| Ok(Some(setback)))?;
         Ok(result_of("baseline", setback))
     }
 
@@ -85,7 +85,7 @@ impl Trial {
         for _ in 0..check.repeat.unwrap_or(1) {
             let ran = shell::run(&mut self.started.client, shell::strict_request(&check.run, check.timeout))?;
             changed.extend(ran.answer.changes.iter().map(|change| change.path.clone()));
-            if let Some(setback) = ran.setback() {
+            if let Some(setback) = ran.setback(&self.started.session)? {
                 return Ok(Err(setback));
             }
             let Ran { stdout, tail, .. } = ran;

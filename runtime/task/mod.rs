@@ -3,6 +3,7 @@
 pub(crate) mod attempts;
 mod batch;
 mod checks;
+mod downloads;
 mod handoff;
 mod merging;
 mod prepare;

@@ -33,7 +33,7 @@ pub fn prepare(session: &Session, header: &Header, client: &mut Client, has_new_
         set_up(session, client, contract, has_new_home)?
     };
     if setback.is_none() && !is_prepared {
-        setback = baseline(client, contract)?
+        setback = baseline(session, client, contract)?
             .filter(|setback| !contract.repairs_baseline || setback.verdict == Verdict::Blocked);
     }
     let Some(Setback { reason, output, .. }) = setback else {
@@ -52,12 +52,12 @@ pub(super) fn set_up(
     contract: &Contract,
     with_init: bool,
 ) -> Result<Option<Setback>> {
-    optional(client, contract.setup.as_ref(), "setup")?
+    optional(session, client, contract.setup.as_ref(), "setup")?
         .map_or_else(|| start_services(session, client, contract, with_init), |setback| Ok(Some(setback)))
 }
 
-pub(super) fn baseline(client: &mut Client, contract: &Contract) -> Result<Option<Setback>> {
-    optional(client, contract.baseline.as_ref(), RED)
+pub(super) fn baseline(session: &Session, client: &mut Client, contract: &Contract) -> Result<Option<Setback>> {
+    optional(session, client, contract.baseline.as_ref(), RED)
 }
 
 fn start_services(
@@ -68,12 +68,12 @@ fn start_services(
 ) -> Result<Option<Setback>> {
     for service in &contract.service {
         let what = format!("the service {} is missing", service.name);
-        let mut setback = optional(client, service.init.as_ref().filter(|_| with_init), &what)?;
+        let mut setback = optional(session, client, service.init.as_ref().filter(|_| with_init), &what)?;
         let mut job = None;
         if setback.is_none() {
             let started = shell::run(client, CallRequest { background: true, ..shell::request(&service.run, None) })?;
             job = Some(started.answer.call);
-            setback = started.setback().map(|setback| setback.of(&what));
+            setback = started.setback(session)?.map(|setback| setback.of(&what));
         }
         if let Some(ready) = service.ready.as_ref().filter(|_| setback.is_none()) {
             // One call, however long the wait.
@@ -82,7 +82,7 @@ fn start_services(
                 service.timeout.or(Some(READY_WITHIN)),
             );
             setback = shell::run(client, wait)?
-                .setback()
+                .setback(session)?
                 .map(|setback| setback.of(&format!("the service {} did not become ready", service.name)));
         }
         if let Some(setback) = setback {
@@ -94,7 +94,8 @@ fn start_services(
     Ok(None)
 }
 
-fn optional(client: &mut Client, script: Option<&String>, what: &str) -> Result<Option<Setback>> {
-    let ran = script.map(|script| shell::run(client, shell::strict_request(script, None))).transpose()?;
-    Ok(ran.and_then(|ran| ran.setback()).map(|setback| setback.of(what)))
+fn optional(session: &Session, client: &mut Client, script: Option<&String>, what: &str) -> Result<Option<Setback>> {
+    let Some(script) = script else { return Ok(None) };
+    let ran = shell::run(client, shell::strict_request(script, None))?;
+    Ok(ran.setback(session)?.map(|setback| setback.of(what)))
 }

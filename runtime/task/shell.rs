@@ -1,8 +1,9 @@
 //! Running one of a contract's commands, and telling a failure from a command that could not run.
 
+use super::downloads::refused_download;
 use crate::error::Result;
-use crate::policy::{Denial, DenialKind, Span};
-use crate::session::{Answer, CallRequest, Client};
+use crate::policy::{DenialKind, Span};
+use crate::session::{Answer, CallRequest, Client, Session};
 use crate::trace::{Outcome, Verdict};
 
 /// How much of the end of a command's output is kept with its result.
@@ -46,22 +47,32 @@ pub fn run(client: &mut Client, request: CallRequest) -> Result<Ran> {
 }
 
 impl Ran {
-    pub fn setback(&self) -> Option<Setback> {
-        let (ending, denials) = (self.answer.ending, &self.answer.denials);
-        let code = ending.exit_code.filter(|&code| code != 0)?;
-        // Tools try for updates, and tests provoke refusals, and then fail for reasons of their own.
-        let names = |host: &str| {
-            self.tail.contains("403") || self.tail.contains(host.rsplit_once(':').map_or(host, |(name, _)| name))
+    /// `session` is the one that it ran in.
+    pub fn setback(&self, session: &Session) -> Result<Option<Setback>> {
+        let Answer { call, ending, denials, .. } = &self.answer;
+        let code = match ending.exit_code {
+            Some(0) | None => return Ok(None),
+            Some(code) => code,
         };
-        let is_cause = |denial: &&Denial| code == 126 || (denial.kind == DenialKind::Network && names(&denial.subject));
-        let refusal = denials.iter().find(is_cause);
-        let (verdict, reason) = match (refusal, denials.iter().find(|denial| denial.kind == DenialKind::Limit)) {
-            (Some(denial), _) => (Verdict::Blocked, format!("{} was refused: {}", denial.subject, denial.reason)),
-            _ if ending.outcome == Outcome::Interrupted => (Verdict::Blocked, "it was interrupted".into()),
-            (_, Some(limit)) => (Verdict::Failed, limit.reason.clone()),
-            _ => (Verdict::Failed, format!("it exited with {code}{}", last_line(&self.tail))),
+        let first = |kind| denials.iter().find(|denial| denial.kind == kind);
+        let refusal = if code == 126 {
+            denials.iter().find(|denial| denial.kind != DenialKind::Network).cloned()
+        } else if first(DenialKind::Network).is_some() {
+            refused_download(session, *call, code)?
+        } else {
+            None
         };
-        Some(Setback { verdict, reason, output: self.tail.clone() })
+        let (verdict, reason) = if let Some(denial) = refusal {
+            (Verdict::Blocked, format!("{} was refused: {}", denial.subject, denial.reason))
+        } else if ending.outcome == Outcome::Interrupted {
+            (Verdict::Blocked, "it was interrupted".into())
+        } else if let Some(limit) = first(DenialKind::Limit) {
+            (Verdict::Failed, limit.reason.clone())
+        } else {
+            let host = first(DenialKind::Network).map(|denial| format!(", after {} was refused", denial.subject));
+            (Verdict::Failed, format!("it exited with {code}{}{}", host.unwrap_or_default(), last_line(&self.tail)))
+        };
+        Ok(Some(Setback { verdict, reason, output: self.tail.clone() }))
     }
 }
 

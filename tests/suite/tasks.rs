@@ -286,15 +286,22 @@ fn checks_that_an_agent_asks_for_end_with_the_process_that_asked() {
 }
 
 #[test]
-fn a_refused_host_blocks_a_check_only_if_that_is_what_it_complains_of() {
+fn a_refused_host_blocks_a_check_only_if_a_download_is_what_failed() {
     as_each_user(|lab| {
         let (server, other) = (Server::plain(lab), Server::plain(lab));
-        let checks = format!(
-            "check = [{{ name = 'a', run = 'curl -fsS {0}' }}, {{ name = 'b', run = 'curl -fs {0}; echo wrong; false' }}]",
-            server.url
-        );
+        let scripts = [
+            ("curl -fsS URL", "blocked"),
+            ("curl -fs URL", "blocked"),
+            ("git clone -q URL/repository /tmp/clone 2>/dev/null", "blocked"),
+            ("curl -fs URL; echo wrong; false", "failed"),
+            ("curl -fs URL; echo 403 tests ran against URL; grep -q 42 src/answer", "failed"),
+        ];
+        let check = |(number, (script, _))| format!("[[task.check]]\nname = '{number}'\nrun = '{script}'\n");
+        let checks = (0..).zip(scripts).map(check).collect::<String>().replace("URL", &server.url);
         lab.policy(&other.allowed());
-        assert_eq!(results(&verify(&start(lab, &format!("policy = 'policy.toml'\n{checks}")))), ["blocked", "failed"]);
+        let judgement = verify(&start(lab, &format!("policy = 'policy.toml'\n{checks}")));
+        assert_eq!(results(&judgement), scripts.map(|(_, result)| result));
+        assert!(judgement["checks"][3]["reason"].as_str().unwrap().contains(&format!("{} was refused", server.port)));
     });
 }
 
