@@ -140,6 +140,11 @@ pub fn one_line(text: &str) -> String {
     escape(text.as_bytes(), "")
 }
 
+/// The last line of a command's output, to follow a reason.
+pub fn last_line(output: &str) -> String {
+    output.trim_end().lines().next_back().map(|line| format!(": {:.200}", line.trim())).unwrap_or_default()
+}
+
 /// The start and the end of `bytes`, about `most` in all.
 pub fn clipped(bytes: &[u8], most: usize) -> String {
     if bytes.len() <= most {

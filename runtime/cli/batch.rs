@@ -9,6 +9,7 @@ use super::output::{Out, one_line};
 use super::{Context, DECLINED, start};
 use crate::error::{Context as _, Result};
 use crate::session::StartOptions;
+use crate::task::verbs::quoted;
 use crate::task::{Batch, Outcome};
 use crate::text::Text;
 use crate::text::name_of;
@@ -122,11 +123,10 @@ fn report(outcomes: &[Outcome]) {
                 outcome.id,
                 marks.iter().flatten().map(|mark| format!(", {mark}")).collect::<String>()
             ));
-            outcome
-                .reasons
-                .iter()
-                .flat_map(|reason| reason.lines())
-                .for_each(|line| out.line(format_args!("{:14}{line}", "")));
+            let output = quoted(outcome.agent_output.as_deref().unwrap_or_default());
+            for line in outcome.reasons.iter().flat_map(|reason| reason.lines()).chain(output.lines()) {
+                out.line(format_args!("{:14}{line}", ""));
+            }
         }
     }
     out.line(totals.join(", "));

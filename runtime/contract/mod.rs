@@ -33,6 +33,9 @@ pub struct Contract {
     pub setup: Option<String>,
     pub baseline: Option<String>,
     pub repairs_baseline: bool,
+    /// Whether a delivery with no change may pass. Left out when unset, since a task's hash says whether it has changed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub allow_empty: bool,
     pub plan: Planning,
     /// Relative to `dir`.
     pub features: Option<String>,

@@ -1,15 +1,19 @@
 //! Whether a task's work, as it is now, has passed.
 
+use std::collections::HashSet;
+
 use serde::Serialize;
 
 use super::launch::caller;
 use super::{ApplyOptions, Session};
-use crate::contract::{self, Contract, Feature};
+use crate::contract::{self, Check, Contract, Feature};
 use crate::error::{Context, Error, Result};
 use crate::store::merge::Edit;
 use crate::store::{Change, Entry, Id, Kind, Time};
-use crate::text::{Text, some_of};
-use crate::trace::{Checked, Header, Record, Standing, TaskEvent, TaskRecord, Verdict, Verification};
+use crate::text::{Text, last_line, some_of};
+use crate::trace::{
+    AgentEnding, Checked, Header, Record, Standing, TaskEvent, TaskRecord, TaskState, Verdict, Verification,
+};
 
 #[derive(Debug, Serialize)]
 pub struct Judgement {
@@ -18,6 +22,8 @@ pub struct Judgement {
     pub result: Verdict,
     /// Why it has not passed.
     pub reasons: Vec<String>,
+    /// The end of what the task's `run` printed, if that failed or changed nothing.
+    pub agent_output: Option<String>,
     #[serde(flatten)]
     pub verification: Verification,
     pub features: Vec<Feature>,
@@ -31,6 +37,27 @@ pub fn digest<'a>(changes: impl IntoIterator<Item = &'a Change>) -> Id {
             .map(|change| (&change.path, change.after.as_ref().map(Entry::content)))
             .collect::<Vec<_>>(),
     )
+}
+
+/// Why a delivery that holds no work has failed. `None` while no agent has ended and the checks don't say that it is done.
+fn no_work(agent: Option<&AgentEnding>, verification: &Verification, has_set_up: bool) -> Option<String> {
+    let checks = &verification.checks;
+    let beyond = if has_set_up { " beyond what the set-up wrote" } else { "" };
+    let hint = "(`allow_empty = true` accepts that)";
+    if let Some(agent) = agent {
+        Some(format!("its agent changed nothing{beyond} {hint}{}", last_line(&agent.output)))
+    } else if !checks.is_empty() && checks.iter().all(|check| check.result == Verdict::Passed) {
+        Some(format!("nothing has been changed{beyond} {hint}"))
+    } else {
+        None
+    }
+}
+
+impl TaskState {
+    /// Whether a delivery holds more than the task's own set-up wrote.
+    pub fn has_work(&self, changes: &[Change]) -> bool {
+        !changes.is_empty() && self.set_up.is_none_or(|set_up| set_up != digest(changes))
+    }
 }
 
 impl Header {
@@ -49,85 +76,87 @@ impl Session {
 
     /// From the last verification, if that was of what would be delivered now. It runs nothing.
     pub fn judge(&self, header: &Header, standing: &Standing) -> Result<Judgement> {
-        let (contract, task, name) = (header.contract()?, &standing.task, &self.name);
-        let now = digest(&self.delivery(header, header.tree, standing.tree)?.changes);
-        let current = task.verification.clone().filter(|last| last.digest == now);
+        let (contract, task) = (header.contract()?, &standing.task);
+        let changes = self.delivery(header, header.tree, standing.tree)?.changes;
+        let now = digest(&changes);
         let mut reasons = Vec::new();
+        let current = task.verification.clone().filter(|last| last.digest == now);
         if contract.check.is_empty() {
             reasons.push((Verdict::Unverified, "the task has no checks".into()));
         } else if current.is_none() {
             reasons.push((Verdict::Unverified, "the checks have not run on the work as it is now".into()));
         }
-        let unrun =
-            || contract.check.iter().map(|check| Checked { name: check.name.clone(), ..Checked::default() }).collect();
+        let unrun = |check: &Check| Checked { name: check.name.clone(), ..Checked::default() };
         let verification = current.unwrap_or_else(|| Verification {
             digest: now,
             step: standing.step,
-            checks: unrun(),
+            checks: contract.check.iter().map(unrun).collect(),
             ..Verification::default()
         });
-        reasons.extend(
-            verification
-                .checks
-                .iter()
-                .filter_map(|check| Some((check.result, format!("{}: {}", check.name, check.reason.as_ref()?)))),
-        );
-        if !verification.out_of_scope.is_empty() {
-            reasons.push((
-                Verdict::Failed,
-                format!("changes outside the task's scope: {}", some_of(&verification.out_of_scope)),
-            ));
-        }
-        if !verification.harness.is_empty() && task.harness_waits().is_some() {
-            reasons.push((
-                Verdict::Blocked,
-                format!(
-                    "changes to how tests run need a person's `pinfold approve {name}:harness`: {}",
-                    some_of(&verification.harness)
-                ),
-            ));
-        }
-        if header.is_planning(task) {
-            let step = if task.plan_waits() {
-                format!("the plan waits for `pinfold approve {name}:plan`")
-            } else {
-                "no plan has been approved".into()
-            };
-            reasons.push((if task.plan_waits() { Verdict::Blocked } else { Verdict::Unverified }, step));
-        }
-        let worst = reasons
-            .iter()
-            .map(|(verdict, _)| *verdict)
-            .chain(verification.checks.iter().map(|check| check.result))
-            .max()
-            .unwrap_or_default();
-        let result = if task.blocked.is_some() || (header.is_planning(task) && task.plan_waits()) {
-            Verdict::Blocked
+        // Once someone has changed what the agent left, its ending says nothing about the work.
+        let agent = task.agent.as_ref().filter(|ending| ending.digest == now);
+        let agent_failure = if let Some(failure) = agent.and_then(|ending| ending.failure.as_ref()) {
+            Some(format!("its agent: {failure}"))
+        } else if contract.allow_empty || task.has_work(&changes) {
+            None
         } else {
-            worst
+            no_work(agent, &verification, !changes.is_empty())
         };
-        let reasons = task.blocked.iter().cloned().chain(reasons.into_iter().map(|(_, reason)| reason)).collect();
+        reasons.extend(agent_failure.clone().map(|reason| (Verdict::Failed, reason)));
+        reasons.extend(self.objections(header, task, &verification));
 
-        let mut features = self.features(header)?.map(|(_, _, features)| features).unwrap_or_default();
-        for (number, feature) in (1..).zip(&mut features) {
-            let claim = task.claims.get(&format!("{number}")).copied();
-            match &feature.check {
-                Some(name) => {
-                    feature.passes =
-                        verification.checks.iter().any(|check| check.name == *name && check.result == Verdict::Passed)
-                }
-                None if claim.is_some() => (feature.passes, feature.claimed_at_step) = (true, claim),
-                None => {}
-            }
-        }
+        let of_checks = verification.checks.iter().map(|check| check.result);
+        let worst = reasons.iter().map(|(verdict, _)| *verdict).chain(of_checks).max().unwrap_or_default();
+        let waits = task.blocked.is_some() || (header.is_planning(task) && task.plan_waits());
+        let result = if waits { Verdict::Blocked } else { worst };
         Ok(Judgement {
-            session: name.to_string(),
+            session: self.name.to_string(),
             passed: result == Verdict::Passed,
             result,
-            reasons,
+            reasons: task.blocked.iter().cloned().chain(reasons.into_iter().map(|(_, reason)| reason)).collect(),
+            agent_output: agent_failure.and(agent).map(|ending| ending.output.clone()),
+            features: self.judge_features(header, task, &verification)?,
             verification,
-            features,
         })
+    }
+
+    /// What the checks, the scope and the approvals have against the work.
+    fn objections(&self, header: &Header, task: &TaskState, verification: &Verification) -> Vec<(Verdict, String)> {
+        let (name, mut reasons) = (&self.name, Vec::new());
+        for check in &verification.checks {
+            if let Some(reason) = &check.reason {
+                reasons.push((check.result, format!("{}: {reason}", check.name)));
+            }
+        }
+        if !verification.out_of_scope.is_empty() {
+            let paths = some_of(&verification.out_of_scope);
+            reasons.push((Verdict::Failed, format!("changes outside the task's scope: {paths}")));
+        }
+        if !verification.harness.is_empty() && task.harness_waits().is_some() {
+            let paths = some_of(&verification.harness);
+            let reason = format!("changes to how tests run need a person's `pinfold approve {name}:harness`: {paths}");
+            reasons.push((Verdict::Blocked, reason));
+        }
+        if header.is_planning(task) && task.plan_waits() {
+            reasons.push((Verdict::Blocked, format!("the plan waits for `pinfold approve {name}:plan`")));
+        } else if header.is_planning(task) {
+            reasons.push((Verdict::Unverified, "no plan has been approved".into()));
+        }
+        reasons
+    }
+
+    fn judge_features(&self, header: &Header, task: &TaskState, verification: &Verification) -> Result<Vec<Feature>> {
+        let Some((_, _, mut features)) = self.features(header)? else { return Ok(Vec::new()) };
+        let passed = verification.checks.iter().filter(|check| check.result == Verdict::Passed);
+        let passed: HashSet<_> = passed.map(|check| &check.name).collect();
+        for (number, feature) in (1..).zip(&mut features) {
+            if let Some(name) = &feature.check {
+                feature.passes = passed.contains(name);
+            } else if let Some(&step) = task.claims.get(&format!("{number}")) {
+                (feature.passes, feature.claimed_at_step) = (true, Some(step));
+            }
+        }
+        Ok(features)
     }
 
     /// The file's path and text at step 0, and its items.

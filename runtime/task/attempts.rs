@@ -1,13 +1,16 @@
 //! Runs a task's agent and verifies its work, until there is nothing more for it to do.
 
-use super::{judge, prepare, shell, verify};
+use std::collections::HashSet;
+
+use super::verify::examine;
+use super::{judge, prepare, shell};
 use crate::contract::Contract;
 use crate::error::Result;
 use crate::policy::Tool;
 use crate::session::{CallRequest, Client, Judgement, Session, StartOptions};
 use crate::store::Id;
-use crate::text::{Text, some_of};
-use crate::trace::{Standing, TaskEvent, Verdict, Verification};
+use crate::text::Text;
+use crate::trace::{AgentEnding, Standing, TaskEvent, Verdict};
 
 /// Of what an agent is told about its last attempt. A variable can't hold much more.
 const LONGEST_FAILURES: usize = 30_000;
@@ -27,27 +30,38 @@ pub(super) fn attempts(
     options: &StartOptions,
     tell: &dyn Fn(&str),
 ) -> Result<Judgement> {
+    let mut told = String::new();
+    if !session.task_state()?.attempts.is_empty() {
+        told = failures(session, &judge(session)?)?;
+    }
     loop {
-        let before = session.task_state()?;
-        let attempt = before.attempts.len() + 1;
+        let attempt = session.task_state()?.attempts.len() + 1;
         tell(&format!("attempt {attempt}"));
-        let mut mishap = None;
+        let mut ran = None;
         if let Some(script) = &task.run {
-            let failures = before.verification.as_ref().map(failures).unwrap_or_default();
-            let env = [format!("PINFOLD_ATTEMPT={attempt}"), format!("PINFOLD_FAILURES={failures}")]
+            let env = [format!("PINFOLD_ATTEMPT={attempt}"), format!("PINFOLD_FAILURES={told}")]
                 .map(|variable| Text(variable.into()));
-            let ran =
-                shell::run(&mut client, CallRequest { agent: true, env: env.into(), ..shell::request(script, None) });
+            let request = CallRequest { agent: true, env: env.into(), ..shell::request(script, None) };
+            let result = shell::run(&mut client, request);
             let state = session.task_state()?;
             if state.blocked.is_some() || (state.plan_waits() && session.header()?.is_planning(&state)) {
                 return session.stop().and_then(|()| judge(session));
             }
-            mishap = ran?.setback(session)?.map(|setback| setback.of("its agent").reason);
+            ran = Some(result?);
         }
         tell(&format!("verifying attempt {attempt}"));
-        let mut judgement = verify(session, options)?;
+        let verification = examine(session, options)?;
+        // First, so that a crash between the two records can't leave a failed agent's work passed.
+        if let Some(ran) = &ran {
+            let failure = ran.setback(session)?.map(|setback| setback.reason);
+            let ending = AgentEnding { digest: verification.digest, failure, output: ran.tail.clone() };
+            session.record_task(TaskEvent::AgentEnded(ending), &options.via)?;
+        }
+        session.record_task(TaskEvent::Verified(verification), &options.via)?;
+        let mut judgement = judge(session)?;
+        told = failures(session, &judgement)?;
         // Times and counts differ from one run of the same failure to the next. A check's own number is progress.
-        let words = failures(&judgement.verification).replace(|letter: char| letter.is_ascii_digit(), "");
+        let words = told.replace(|letter: char| letter.is_ascii_digit(), "");
         let values: Vec<_> = judgement.verification.checks.iter().map(|check| check.value).collect();
         let failure = (!judgement.passed).then(|| Id::of_value(&(words, values)));
         session.record_task(TaskEvent::Attempted { failure }, &options.via)?;
@@ -55,7 +69,6 @@ pub(super) fn attempts(
             session.record_task(TaskEvent::Blocked { reason: "a check could not run".into() }, &options.via)?;
             judgement = judge(session)?;
         }
-        judgement.reasons.extend(mishap.filter(|_| !judgement.passed));
         if is_finished(task, session, &judgement)? {
             return client.stop(false).map(|_| judgement);
         }
@@ -67,8 +80,8 @@ pub(super) fn is_finished(task: &Contract, session: &Session, judgement: &Judgem
     let Standing { task: state, ledger, .. } = session.standing()?;
     let is_spent = ledger.exhausted_for(Tool::Agent, "").is_some();
     let is_repeat = matches!(state.attempts[..], [.., before, last] if last.is_some() && before == last);
-    let is_last =
-        state.attempts.len() >= task.attempts.unwrap_or(1) as usize || task.run.is_none() || task.check.is_empty();
+    let cannot_improve = task.run.is_none() || (task.check.is_empty() && judgement.result != Verdict::Failed);
+    let is_last = state.attempts.len() >= task.attempts.unwrap_or(1) as usize || cannot_improve;
     Ok(match judgement.result {
         // A check that could not run is tried again once a person has lifted the block.
         Verdict::Blocked => {
@@ -79,20 +92,19 @@ pub(super) fn is_finished(task: &Contract, session: &Session, judgement: &Judgem
     })
 }
 
-fn failures(verification: &Verification) -> String {
-    let checks = verification
-        .checks
-        .iter()
-        .filter_map(|check| Some(format!("{}: {}\n{}\n", check.name, check.reason.as_ref()?, check.output)));
-    let drift = Some(&verification.out_of_scope)
-        .filter(|paths| !paths.is_empty())
-        .map(|paths| format!("changes outside the task's scope: {}\n", some_of(paths)));
-    drift
-        .into_iter()
-        .chain(checks)
-        .collect::<String>()
-        .chars()
-        .filter(|&letter| letter != '\0')
-        .take(LONGEST_FAILURES)
-        .collect()
+/// What the agent is told about its last attempt: each reason, with the output of the check that it is about.
+fn failures(session: &Session, judgement: &Judgement) -> Result<String> {
+    let mut text = String::new();
+    let mut of_checks = HashSet::new();
+    // The last checks that ran, which after an interrupted attempt were of earlier work.
+    for check in session.task_state()?.verification.unwrap_or_default().checks {
+        if let Some(reason) = check.reason {
+            let heading = format!("{}: {reason}", check.name);
+            text += &format!("{heading}\n{}\n", check.output);
+            of_checks.insert(heading);
+        }
+    }
+    let others = judgement.reasons.iter().filter(|reason| !of_checks.contains(*reason));
+    let others: String = others.map(|reason| format!("{reason}\n")).collect();
+    Ok(others.chars().chain(text.chars()).filter(|&letter| letter != '\0').take(LONGEST_FAILURES).collect())
 }

@@ -51,6 +51,8 @@ pub struct Outcome {
     pub session: Option<String>,
     pub result: Verdict,
     pub reasons: Vec<String>,
+    /// The end of what its `run` printed, if that failed or changed nothing.
+    pub agent_output: Option<String>,
     pub attempts: usize,
     /// Whether it had finished in an earlier run.
     pub earlier: bool,
@@ -191,6 +193,7 @@ impl<'a> Batch<'a> {
         (outcome.attempts, outcome.identity) =
             (session.task_state()?.attempts.len(), Id::of_value(&(key, judgement.verification.digest)));
         (outcome.result, outcome.reasons) = (judgement.result, judgement.reasons);
+        outcome.agent_output = judgement.agent_output;
         Ok(())
     }
 

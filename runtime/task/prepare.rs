@@ -7,8 +7,9 @@ use super::shell::{self, Setback};
 use crate::contract::{self, Contract};
 use crate::error::{Error, Result};
 use crate::policy::Span;
-use crate::session::{CallRequest, Client, Session};
-use crate::trace::{Header, TaskEvent, Verdict};
+use crate::session::{CallRequest, Client, Session, digest};
+use crate::text::last_line;
+use crate::trace::{Header, Standing, TaskEvent, Verdict};
 
 const RED: &str = "the baseline is red";
 const READY_WITHIN: Span = Span(Duration::from_secs(60));
@@ -26,7 +27,8 @@ pub fn load_one(path: &Path) -> Result<Contract> {
 /// blocked and stopped. `has_new_home` says whether the services need their `init`.
 pub fn prepare(session: &Session, header: &Header, client: &mut Client, has_new_home: bool) -> Result<()> {
     let Some(contract) = &header.task else { return Ok(()) };
-    let is_prepared = session.standing()?.task.is_prepared;
+    let before = session.standing()?;
+    let is_prepared = before.task.is_prepared;
     let mut setback = if is_prepared {
         start_services(session, client, contract, has_new_home)?
     } else {
@@ -36,6 +38,7 @@ pub fn prepare(session: &Session, header: &Header, client: &mut Client, has_new_
         setback = baseline(session, client, contract)?
             .filter(|setback| !contract.repairs_baseline || setback.verdict == Verdict::Blocked);
     }
+    record_set_up(session, header, &before)?;
     let Some(Setback { reason, output, .. }) = setback else {
         return if is_prepared { Ok(()) } else { session.record_task(TaskEvent::Prepared, "task") };
     };
@@ -44,6 +47,19 @@ pub fn prepare(session: &Session, header: &Header, client: &mut Client, has_new_
     let repair = if reason.starts_with(RED) { ". If that is the job, set `repairs_baseline = true`" } else { "" };
     let hint = format!("`pinfold log {name}` has the steps{repair}");
     Err(Error::declined(format!("{name} is blocked: {reason}\n{output}").trim_end()).hint(hint))
+}
+
+/// Keeps what the task's own commands have written since `before` from being taken for an agent's work.
+pub(super) fn record_set_up(session: &Session, header: &Header, before: &Standing) -> Result<()> {
+    let now = session.standing()?.tree;
+    if now == before.tree || before.task.has_work(&session.delivery(header, header.tree, before.tree)?.changes) {
+        return Ok(());
+    }
+    let changes = session.delivery(header, header.tree, now)?.changes;
+    if before.task.has_work(&changes) {
+        session.record_task(TaskEvent::SetUp { digest: digest(&changes) }, "task")?;
+    }
+    Ok(())
 }
 
 pub(super) fn set_up(
@@ -87,7 +103,7 @@ fn start_services(
         }
         if let Some(setback) = setback {
             let said = job.and_then(|job| session.job_output(job).ok()).unwrap_or_default().concat();
-            let reason = setback.reason + &shell::last_line(&String::from_utf8_lossy(&said));
+            let reason = setback.reason + &last_line(&String::from_utf8_lossy(&said));
             return Ok(Some(Setback { verdict: Verdict::Blocked, reason, ..setback }));
         }
     }

@@ -4,6 +4,7 @@ use super::downloads::refused_download;
 use crate::error::Result;
 use crate::policy::{DenialKind, Span};
 use crate::session::{Answer, CallRequest, Client, Session};
+use crate::text::last_line;
 use crate::trace::{Outcome, Verdict};
 
 /// How much of the end of a command's output is kept with its result.
@@ -80,9 +81,4 @@ impl Setback {
     pub fn of(self, what: &str) -> Self {
         Self { reason: format!("{what}: {}", self.reason), ..self }
     }
-}
-
-/// To follow a reason.
-pub fn last_line(output: &str) -> String {
-    output.trim_end().lines().next_back().map(|line| format!(": {:.200}", line.trim())).unwrap_or_default()
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Handoff;
 use crate::error::Result;
 use crate::session::{Judgement, Session, StartOptions};
-use crate::text::{name_of, one_line, some_of};
+use crate::text::{escape, name_of, one_line, some_of};
 use crate::trace::Verdict;
 
 /// So that a handoff stays about a page. JSON has everything.
@@ -118,8 +118,9 @@ fn describe(judgement: &Judgement) -> String {
             one_line(&check.name),
             check.value.map(|value| format!(" = {value}")).unwrap_or_default()
         );
-        let lines: Vec<_> = check.output.lines().filter(|_| check.result != Verdict::Passed).collect();
-        text.extend(lines[lines.len().saturating_sub(MOST_LINES / 2)..].iter().map(|line| format!("    | {line}\n")));
+        if check.result != Verdict::Passed {
+            text += &quoted(&check.output);
+        }
         text.extend(check.artifacts.iter().map(|artifact| format!("    kept {}\n", artifact.path)));
     }
     let findings = verification.findings.iter().map(|finding| {
@@ -140,7 +141,17 @@ fn describe(judgement: &Judgement) -> String {
     });
     section(&mut text, "Features that pass", features.collect());
     let _ = writeln!(text, "\n{}: {}", judgement.session, name_of(judgement.result));
-    text + &judgement.reasons.iter().map(|reason| format!("  {}\n", one_line(reason))).collect::<String>()
+    text.extend(judgement.reasons.iter().map(|reason| format!("  {}\n", one_line(reason))));
+    text + &quoted(judgement.agent_output.as_deref().unwrap_or_default())
+}
+
+/// The last lines of a command's output, set off from Pinfold's own.
+pub fn quoted(output: &str) -> String {
+    let lines: Vec<_> = output.lines().collect();
+    lines[lines.len().saturating_sub(MOST_LINES / 2)..]
+        .iter()
+        .map(|line| format!("    | {}\n", escape(line.as_bytes(), "\t")))
+        .collect()
 }
 
 fn page(handoff: &Handoff) -> String {

@@ -11,6 +11,12 @@ use crate::store::TreeId;
 use crate::trace::{Checked, Header, TaskEvent, Verification};
 
 pub fn verify(session: &Session, options: &StartOptions) -> Result<Judgement> {
+    session.record_task(TaskEvent::Verified(examine(session, options)?), &options.via)?;
+    judge(session)
+}
+
+/// [`verify`], without recording anything.
+pub(super) fn examine(session: &Session, options: &StartOptions) -> Result<Verification> {
     session.save(options)?;
     let (header, standing) = (session.header()?, session.standing()?);
     let contract = header.contract()?;
@@ -19,8 +25,7 @@ pub fn verify(session: &Session, options: &StartOptions) -> Result<Judgement> {
         .context("cannot review the changes")?;
     let evidence = session.trace_path().with_file_name("artifacts").join(format!("step-{}", standing.step));
     let checks = run_checks(session, &header, Some(standing.tree), &contract.check, Some(&evidence), options)?;
-    session.record_task(TaskEvent::Verified(Verification { step: standing.step, checks, ..reviewed }), &options.via)?;
-    judge(session)
+    Ok(Verification { step: standing.step, checks, ..reviewed })
 }
 
 /// The result for the work as it is now, without running anything.

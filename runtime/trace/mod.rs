@@ -28,5 +28,7 @@ pub use progress::{Progress, Standing};
 pub use record::*;
 pub use step::{Ending, FileChange, Outcome, Rewinding, Step, Stream, Streams, Usage};
 pub use steps::{StepView, Steps};
-pub use task::{Artifact, Checked, Finding, Lease, TaskEvent, TaskRecord, TaskState, Verdict, Verification};
+pub use task::{
+    AgentEnding, Artifact, Checked, Finding, Lease, TaskEvent, TaskRecord, TaskState, Verdict, Verification,
+};
 pub use writer::{Writer, set_aside_damage};

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::file::last_record;
 use super::{Answered, Branch, Call, CallId, Meters, Reader, Record, Start, TaskState};
 use crate::error::Result;
-use crate::policy::{Account, Ceiling, Ledger};
+use crate::policy::{Account, Ceiling, Ledger, Tool};
 use crate::store::TreeId;
 use crate::text::Text;
 
@@ -111,6 +111,9 @@ impl Progress {
             Record::Call(call) => {
                 self.last_call = self.last_call.max(call.call);
                 self.open.insert(call.call, call.clone());
+                if call.tool == Tool::Agent {
+                    standing.task.agent = None;
+                }
                 if call.counted {
                     standing.ledger.spend(&Account::Calls, 1);
                     standing.ledger.spend(&Account::Tool(call.tool), 1);
@@ -139,7 +142,7 @@ impl Progress {
                 standing.ledger.inherit(&fork.ledger);
                 self.answers.clear();
                 if fork.new_task {
-                    standing.task = TaskState::default();
+                    standing.task = TaskState { set_up: standing.task.set_up, ..TaskState::default() };
                 }
                 standing.meters = fork.meters;
                 self.jobs.clear();

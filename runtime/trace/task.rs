@@ -13,6 +13,10 @@ use crate::text::Text;
 pub enum TaskEvent {
     /// `setup` and `baseline` have run, and work may begin.
     Prepared,
+    /// The delivery with this digest holds only what `setup`, the services and `baseline` wrote.
+    SetUp {
+        digest: Id,
+    },
     Note {
         kind: String,
         text: String,
@@ -38,6 +42,7 @@ pub enum TaskEvent {
     Blocked {
         reason: String,
     },
+    AgentEnded(AgentEnding),
     Verified(Verification),
     /// One run of the agent, by `batch`. `failure` is the same for the same failure.
     Attempted {
@@ -50,6 +55,17 @@ pub struct TaskRecord {
     pub caller: Caller,
     #[serde(flatten)]
     pub event: TaskEvent,
+}
+
+/// How a task's `run` ended.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AgentEnding {
+    /// Of the delivery that it left.
+    pub digest: Id,
+    /// Why it did not succeed.
+    pub failure: Option<String>,
+    /// The end of it.
+    pub output: String,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -124,12 +140,20 @@ pub struct TaskState {
     pub claims: BTreeMap<String, u64>,
     /// How each attempt failed.
     pub attempts: Vec<Option<Id>>,
+    /// The digest of a delivery that is all the set-up's, and so is no work.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub set_up: Option<Id>,
+    /// Until an agent next starts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent: Option<AgentEnding>,
 }
 
 impl TaskState {
     pub(super) fn apply(&mut self, event: &TaskEvent) {
         match event {
             TaskEvent::Prepared => self.is_prepared = true,
+            TaskEvent::SetUp { digest } => self.set_up = Some(*digest),
+            TaskEvent::AgentEnded(ending) => self.agent = Some(ending.clone()),
             TaskEvent::Note { .. } => {}
             TaskEvent::Claim { feature, step } => _ = self.claims.insert(feature.to_string(), *step),
             TaskEvent::Plan { text } => (self.plan, self.plan_approved) = (Some(text.clone()), None),

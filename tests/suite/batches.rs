@@ -255,3 +255,42 @@ fn a_task_and_its_policy_mean_the_same_with_windows_line_ends() {
         assert_eq!(column(&batch(lab, &[]), "earlier"), json!([true]));
     });
 }
+
+#[test]
+fn a_task_passes_only_if_its_agent_succeeded_and_changed_something() {
+    as_each_user(|lab| {
+        project(lab);
+        let tasks = r#"attempts = 2
+            check = [{ name = 'green', run = 'true' }]
+            [[task]]
+            id = 'missing'
+            run = 'my-agnet'
+            allow_empty = true
+            [[task]]
+            id = 'idle'
+            setup = 'echo locked >lock'
+            run = 'mkdir -p build; touch build/x; echo please log in; echo goodbye'
+            [[task]]
+            id = 'dies'
+            run = 'echo $PINFOLD_ATTEMPT >half; echo out of credit >&2; exit 3'
+            [[task]]
+            id = 'recovers'
+            run = 'case "$PINFOLD_FAILURES" in *"changed nothing"*) touch work; pinfold verify; esac'
+            [[task]]
+            id = 'audits'
+            run = 'true'
+            allow_empty = true"#;
+        write(lab, tasks);
+        let report = batch(lab, &["--apply"]);
+        assert_eq!(column(&report, "result"), json!(["failed", "failed", "failed", "passed", "passed"]));
+        assert_eq!(column(&report, "attempts"), json!([2, 2, 2, 2, 1]));
+        assert_eq!(report["tasks"][1]["agent_output"], "please log in\ngoodbye\n");
+        assert_eq!(lab.host("git status --short"), "?? work");
+        let again = lab.pinfold(&["batch", "../tasks.toml"]).out;
+        for said in ["exited with 127", "my-agnet: not found", "changed nothing", "| please log in", "out of credit"] {
+            assert!(again.contains(said), "{said}: {again}");
+        }
+        assert_eq!(lab.session("dies").ask("verify", &["--json"]).json()["result"], "failed");
+        lab.session("dies").ask("apply", &[]).fails(1, "exited with 3");
+    });
+}

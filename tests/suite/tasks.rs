@@ -330,3 +330,17 @@ fn a_check_of_several_lines_fails_at_its_first_failing_line() {
         try_start(lab, "setup = '''\nmy-instaler\necho done\n'''").fails(1, "setup: it exited with 127");
     });
 }
+
+#[test]
+fn green_checks_on_no_work_are_not_a_pass() {
+    as_each_user(|lab| {
+        let keys = "setup = 'echo x >>lock'\ncheck = [{ name = 'green', run = 'true' }]";
+        let session = start(lab, keys);
+        assert_eq!(verify(&session)["result"], "failed");
+        session.ask("apply", &[]).fails(1, "allow_empty");
+        let refitted = || lab.session(session.ask("fork", &["--task", task_file(lab, keys)]).ok());
+        assert_eq!(verify(&refitted())["result"], "failed");
+        session.sh("echo 42 >src/answer").ok();
+        assert_eq!([verify(&session), verify(&refitted())].map(|judgement| judgement["passed"] == true), [true; 2]);
+    });
+}
