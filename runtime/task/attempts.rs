@@ -60,11 +60,7 @@ pub(super) fn attempts(
         session.record_task(TaskEvent::Verified(verification), &options.via)?;
         let mut judgement = judge(session)?;
         told = failures(session, &judgement)?;
-        // Times and counts differ from one run of the same failure to the next. A check's own number is progress.
-        let words = told.replace(|letter: char| letter.is_ascii_digit(), "");
-        let values: Vec<_> = judgement.verification.checks.iter().map(|check| check.value).collect();
-        let failure = (!judgement.passed).then(|| Id::of_value(&(words, values)));
-        session.record_task(TaskEvent::Attempted { failure }, &options.via)?;
+        session.record_task(attempted(&judgement), &options.via)?;
         if judgement.verification.checks.iter().any(|check| check.result == Verdict::Blocked) {
             session.record_task(TaskEvent::Blocked { reason: "a check could not run".into() }, &options.via)?;
             judgement = judge(session)?;
@@ -75,21 +71,52 @@ pub(super) fn attempts(
     }
 }
 
+/// The record by which the next attempt can be known for a repeat.
+fn attempted(judgement: &Judgement) -> TaskEvent {
+    if judgement.passed {
+        return TaskEvent::Attempted { failure: None, rejected: None };
+    }
+    let Judgement { reasons, agent_output, verification, result, .. } = judgement;
+    let failed = verification.checks.iter().filter(|check| check.result != Verdict::Passed);
+    let outputs: Vec<_> = failed.map(|check| (&check.output, check.output_hash)).collect();
+    let failure = Id::of_value(&(reasons, agent_output, outputs, &verification.out_of_scope));
+    let rejected = if *result == Verdict::Failed { Some(verification.digest) } else { None };
+    TaskEvent::Attempted { failure: Some(failure), rejected }
+}
+
 /// Whether there is nothing more for the agent to do, short of something from a person.
 pub(super) fn is_finished(task: &Contract, session: &Session, judgement: &Judgement) -> Result<bool> {
-    let Standing { task: state, ledger, .. } = session.standing()?;
-    let is_spent = ledger.exhausted_for(Tool::Agent, "").is_some();
-    let is_repeat = matches!(state.attempts[..], [.., before, last] if last.is_some() && before == last);
-    let cannot_improve = task.run.is_none() || (task.check.is_empty() && judgement.result != Verdict::Failed);
-    let is_last = state.attempts.len() >= task.attempts.unwrap_or(1) as usize || cannot_improve;
-    Ok(match judgement.result {
+    let standing = session.standing()?;
+    if judgement.result == Verdict::Blocked {
         // A check that could not run is tried again once a person has lifted the block.
-        Verdict::Blocked => {
-            state.blocked.is_some()
-                || judgement.verification.checks.iter().all(|check| check.result != Verdict::Blocked)
-        }
-        _ => !state.attempts.is_empty() && (judgement.passed || is_repeat || is_last || is_spent),
-    })
+        let have_run = judgement.verification.checks.iter().all(|check| check.result != Verdict::Blocked);
+        return Ok(standing.task.blocked.is_some() || have_run);
+    }
+    let cannot_improve = task.run.is_none() || (task.check.is_empty() && judgement.result != Verdict::Failed);
+    let is_over = judgement.passed || cannot_improve || !has_attempts_left(task, &standing);
+    Ok(!standing.task.attempts.is_empty() && (is_over || early_stop(task, &standing).is_some()))
+}
+
+/// Why the agent is not run again although it has attempts left.
+pub(super) fn early_stop(task: &Contract, standing: &Standing) -> Option<String> {
+    let state = &standing.task;
+    let ends_twice = |list: &[Option<Id>]| matches!(list, [.., Some(before), Some(last)] if before == last);
+    let cause = if !has_attempts_left(task, standing) || task.run.is_none() {
+        return None;
+    } else if let Some(account) = standing.ledger.exhausted_for(Tool::Agent, "") {
+        format!("the budget for {account} is spent")
+    } else if ends_twice(&state.rejected) {
+        "it is a repeat, with the same delivery as the attempt before".into()
+    } else if ends_twice(&state.attempts) {
+        "it is a repeat, with the same output as the attempt before".into()
+    } else {
+        return None;
+    };
+    Some(format!("stopped after attempt {} of {}: {cause}", state.attempts.len(), task.attempts.unwrap_or(1)))
+}
+
+fn has_attempts_left(task: &Contract, standing: &Standing) -> bool {
+    standing.task.attempts.len() < task.attempts.unwrap_or(1) as usize
 }
 
 /// What the agent is told about its last attempt: each reason, with the output of the check that it is about.

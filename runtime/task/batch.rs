@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use serde::Serialize;
 
-use super::attempts::{attempts, go_on, is_finished};
+use super::attempts::{attempts, early_stop, go_on, is_finished};
 use super::schedule::schedule;
 use super::{judge, prepare, verify};
 use crate::contract::{self, Contract};
@@ -190,10 +190,15 @@ impl<'a> Batch<'a> {
                 (session, judgement)
             }
         };
-        (outcome.attempts, outcome.identity) =
-            (session.task_state()?.attempts.len(), Id::of_value(&(key, judgement.verification.digest)));
-        (outcome.result, outcome.reasons) = (judgement.result, judgement.reasons);
+        let standing = session.standing()?;
+        outcome.attempts = standing.task.attempts.len();
+        outcome.identity = Id::of_value(&(key, judgement.verification.digest));
+        outcome.result = judgement.result;
+        outcome.reasons = judgement.reasons;
         outcome.agent_output = judgement.agent_output;
+        if matches!(outcome.result, Verdict::Failed | Verdict::Unverified) {
+            outcome.reasons.extend(early_stop(task, &standing));
+        }
         Ok(())
     }
 

@@ -95,6 +95,7 @@ impl Trial {
                         verdict: Verdict::Failed,
                         reason: "its last line has no number, or one with a comma in it".into(),
                         output: tail,
+                        output_hash: None,
                     }));
                 };
                 numbers.push(number);
@@ -136,10 +137,11 @@ impl Trial {
 
 fn result_of(name: &str, setback: Option<Setback>) -> Checked {
     let passed = Checked { name: name.into(), result: Verdict::Passed, ..Checked::default() };
-    setback.map_or(passed.clone(), |Setback { verdict, reason, output }| Checked {
+    setback.map_or(passed.clone(), |Setback { verdict, reason, output, output_hash }| Checked {
         result: verdict,
         reason: Some(reason),
         output,
+        output_hash,
         ..passed
     })
 }
@@ -160,7 +162,7 @@ fn out_of_bounds(check: &Check, value: f64, at_start: Option<f64>) -> Option<Set
         (value.partial_cmp(&limit) == Some(wrong))
             .then(|| (Verdict::Failed, format!("{value} is {side} allowed, {limit}")))
     })?;
-    Some(Setback { verdict, reason, output: String::new() })
+    Some(Setback { verdict, reason, output: String::new(), output_hash: None })
 }
 
 /// The last number on the last line. `1,234` could be either of two, and so is none.

@@ -4,6 +4,7 @@ use super::downloads::refused_download;
 use crate::error::Result;
 use crate::policy::{DenialKind, Span};
 use crate::session::{Answer, CallRequest, Client, Session};
+use crate::store::Id;
 use crate::text::last_line;
 use crate::trace::{Outcome, Verdict};
 
@@ -14,6 +15,8 @@ pub struct Ran {
     pub answer: Answer,
     pub stdout: String,
     pub tail: String,
+    /// Of all the output that was kept.
+    pub hash: Id,
 }
 
 /// Why something did not pass.
@@ -22,6 +25,7 @@ pub struct Setback {
     pub verdict: Verdict,
     pub reason: String,
     pub output: String,
+    pub output_hash: Option<Id>,
 }
 
 pub fn request(script: &str, timeout: Option<Span>) -> CallRequest {
@@ -44,7 +48,8 @@ pub fn run(client: &mut Client, request: CallRequest) -> Result<Ran> {
     let (answer, streams) = client.call(request, &[])?;
     let tail =
         streams.iter().map(|bytes| String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(TAIL)..])).collect();
-    Ok(Ran { answer, stdout: String::from_utf8_lossy(&streams[0]).into_owned(), tail })
+    let hash = Id::of_value(&streams.each_ref().map(|bytes| Id::of(bytes)));
+    Ok(Ran { answer, hash, stdout: String::from_utf8_lossy(&streams[0]).into_owned(), tail })
 }
 
 impl Ran {
@@ -73,7 +78,7 @@ impl Ran {
             let host = first(DenialKind::Network).map(|denial| format!(", after {} was refused", denial.subject));
             (Verdict::Failed, format!("it exited with {code}{}{}", host.unwrap_or_default(), last_line(&self.tail)))
         };
-        Ok(Some(Setback { verdict, reason, output: self.tail.clone() }))
+        Ok(Some(Setback { verdict, reason, output: self.tail.clone(), output_hash: Some(self.hash) }))
     }
 }
 

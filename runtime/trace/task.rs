@@ -44,9 +44,12 @@ pub enum TaskEvent {
     },
     AgentEnded(AgentEnding),
     Verified(Verification),
-    /// One run of the agent, by `batch`. `failure` is the same for the same failure.
+    /// One run of the agent, by `batch`. `failure` is the same for the same output.
     Attempted {
         failure: Option<Id>,
+        /// The digest of the delivery, if it failed.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        rejected: Option<Id>,
     },
 }
 
@@ -91,6 +94,9 @@ pub struct Checked {
     pub value: Option<f64>,
     /// The end of it.
     pub output: String,
+    /// Of all that it printed, if it exited with an error.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output_hash: Option<Id>,
     pub artifacts: Vec<Artifact>,
 }
 
@@ -140,6 +146,9 @@ pub struct TaskState {
     pub claims: BTreeMap<String, u64>,
     /// How each attempt failed.
     pub attempts: Vec<Option<Id>>,
+    /// What each attempt delivered, if it failed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rejected: Vec<Option<Id>>,
     /// The digest of a delivery that is all the set-up's, and so is no work.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub set_up: Option<Id>,
@@ -161,7 +170,10 @@ impl TaskState {
             TaskEvent::HarnessApproved { digest, .. } => self.harness_approved = Some(*digest),
             TaskEvent::Blocked { reason } => self.blocked = Some(reason.clone()),
             TaskEvent::Verified(verification) => self.verification = Some(verification.clone()),
-            TaskEvent::Attempted { failure } => self.attempts.push(*failure),
+            TaskEvent::Attempted { failure, rejected } => {
+                self.attempts.push(*failure);
+                self.rejected.push(*rejected);
+            }
         }
     }
 

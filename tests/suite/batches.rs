@@ -294,3 +294,31 @@ fn a_task_passes_only_if_its_agent_succeeded_and_changed_something() {
         lab.session("dies").ask("apply", &[]).fails(1, "exited with 3");
     });
 }
+
+#[test]
+fn progress_in_the_numbers_goes_on_and_a_stop_for_repeating_says_so() {
+    as_each_user(|lab| {
+        project(lab);
+        let tasks = r#"attempts = 3
+            run = 'echo $PINFOLD_ATTEMPT >n'
+            [[task]]
+            id = 'counts'
+            check = [{ name = 'c', run = 'echo $(cat n) of 3 ok; test $(cat n) = 3' }]
+            [[task]]
+            id = 'counts-first'
+            check = [{ name = 'c', run = 'echo $(cat n) of 3 ok; seq 2000; test $(cat n) = 3' }]
+            [[task]]
+            id = 'same-work'
+            run = 'echo 1 >n'
+            check = [{ name = 'c', run = 'mktemp; false' }]
+            [[task]]
+            id = 'same-output'
+            check = [{ name = 'c', run = 'echo wrong; false' }]"#;
+        write(lab, tasks);
+        let report = batch(lab, &[]);
+        assert_eq!(column(&report, "result"), json!(["passed", "passed", "failed", "failed"]));
+        assert_eq!(column(&report, "attempts"), json!([3, 3, 2, 2]));
+        assert!(report["tasks"][2]["reasons"].to_string().contains("2 of 3: it is a repeat, with the same delivery"));
+        assert!(lab.pinfold(&["batch", "../tasks.toml"]).out.contains("a repeat, with the same output"));
+    });
+}
