@@ -2,6 +2,7 @@
 
 use super::verify::run_checks;
 use super::{Batch, Outcome};
+use crate::contract::Contract;
 use crate::error::{Error, Result};
 use crate::session::{ApplyOptions, Imports, Session, StartOptions};
 use crate::store::Id;
@@ -56,7 +57,7 @@ impl Batch<'_> {
         );
         for (index, session) in tasks.iter().rev() {
             let task = &self.tasks[*index];
-            if seen.insert(Id::of_value(&(&task.dir, &task.policy, &task.setup, &task.service, &task.check))) {
+            if seen.insert(what_is_checked(task)) {
                 let checks = run_checks(session, &session.header()?, None, &task.check, None, &options)?;
                 if let Some(check) = checks.into_iter().find(|check| check.result != Verdict::Passed) {
                     return Err(Error::new(format!(
@@ -70,4 +71,12 @@ impl Batch<'_> {
         }
         Ok(())
     }
+}
+
+/// The same for tasks whose checks need run only once. Those that are written alike can still differ by their variables.
+fn what_is_checked(task: &Contract) -> Id {
+    let written =
+        serde_json::json!([task.dir, task.policy, task.leases, task.setup, task.service, task.check]).to_string();
+    let id = if written.contains("PINFOLD_") { task.id.as_str() } else { "" };
+    Id::of_value(&(&written, id))
 }

@@ -322,3 +322,16 @@ fn progress_in_the_numbers_goes_on_and_a_stop_for_repeating_says_so() {
         assert!(lab.pinfold(&["batch", "../tasks.toml"]).out.contains("a repeat, with the same output"));
     });
 }
+
+#[test]
+fn a_shared_check_that_names_its_task_is_run_for_each_on_the_merged_work() {
+    as_each_user(|lab| {
+        project(lab);
+        let check = "check = [{ name = 'c', run = 'test ! -e breaks-$PINFOLD_TASK' }]";
+        write(
+            lab,
+            &format!("{check}\n[[task]]\nid = 'a'\nrun = 'touch a'\n[[task]]\nid = 'b'\nrun = 'touch breaks-a'"),
+        );
+        assert_eq!(column(&batch(lab, &["--apply"]), "applied"), json!([true, false]));
+    });
+}
