@@ -66,11 +66,12 @@ fn report(context: &Context, header: &Header, applied: &Applied) {
         ));
     }
     if let Some(origin) = header.from.as_ref().filter(|_| applied.branch.is_none())
-        && context.home.session(&origin.session).is_ok_and(|parent| parent.check_nothing_unapplied().is_err())
+        && let Ok(parent) = context.home.exact_session(&origin.session)
+        && parent.check_nothing_unapplied().is_err()
     {
         note(format_args!(
             "it began with the work of {0}, which this leaves out; `pinfold apply {0}` brings that",
-            origin.session
+            parent.reference()
         ));
     }
     let (changes, source) = (count(applied.changes.len(), "change"), &header.source);

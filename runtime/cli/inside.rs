@@ -43,7 +43,7 @@ pub fn answer(session: &str) {
     let mut input = serde_json::Deserializer::from_reader(std::io::stdin().take(LONGEST_REQUEST));
     let verb = serde::Deserialize::deserialize(&mut input).context("cannot read the request");
     let options = crate::session::StartOptions { via: "agent".into(), ..super::start::spawning_options() };
-    let said = verb.and_then(|verb: Verb| verb.carry_out(&Home::from_env()?.session(session)?, &options));
+    let said = verb.and_then(|verb: Verb| verb.carry_out(&Home::from_env()?.exact_session(session)?, &options));
     let _ = serde_json::to_vec(&said)
         .map(|answer| std::io::stdout().write_all(&answer).and_then(|()| std::io::stdout().flush()));
 }

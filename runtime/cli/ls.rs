@@ -27,6 +27,7 @@ pub fn ls(context: &Context, args: Args) -> Result<()> {
     let readable = context.home.sessions().into_iter().filter_map(|session| {
         session
             .status()
+            .map(|status| Status { session: session.reference(), ..status })
             .and_then(|status| Ok(Listed { status, disk_bytes: session.disk_bytes()? }))
             .inspect_err(|error| note(format_args!("cannot read {}: {error}", session.name())))
             .ok()

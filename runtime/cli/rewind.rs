@@ -26,7 +26,7 @@ pub fn undo(context: &Context, args: Args) -> Result<()> {
 }
 
 fn report(context: &Context, session: &Session, rewound: &Rewound, verb: &str) {
-    let (name, step, what) = (session.name(), rewound.step, &rewound.what);
+    let (name, step, what) = (session.reference(), rewound.step, &rewound.what);
     if context.json {
         let mut json = serde_json::json!(rewound);
         json["session"] = name.as_str().into();

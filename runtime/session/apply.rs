@@ -66,7 +66,7 @@ impl Session {
     pub fn apply(&self, options: &ApplyOptions, start: &StartOptions) -> Result<Applied> {
         self.save(start)?;
         let header = self.own_header()?;
-        let (source, name) = (header.source.as_path(), &self.name);
+        let (source, name) = (header.source.as_path(), self.reference());
         let step = || format!("cannot apply {name} to {}", header.source);
         let journal = Journal::lock(&self.home.journals(), source).with_context(step)?;
         self.home.settle(&journal)?;
@@ -117,7 +117,8 @@ impl Session {
             forced: options.force,
             changes: applied.changes.clone(),
         };
-        let written = journal.write(&target, &contents, &merged.edits, &Receipt { session: name.to_string(), apply });
+        let written =
+            journal.write(&target, &contents, &merged.edits, &Receipt { session: self.name.to_string(), apply });
         let settled = self.home.settle(&journal);
         written
             .with_context(step)
@@ -202,7 +203,7 @@ impl Home {
     pub(super) fn settle(&self, journal: &Journal) -> Result<()> {
         let receipt: Option<Receipt> = journal.settle().context("cannot take back an apply that was cut short")?;
         if let Some((session, apply)) =
-            receipt.and_then(|receipt| Some((self.session(&receipt.session).ok()?, receipt.apply)))
+            receipt.and_then(|receipt| Some((self.exact_session(&receipt.session).ok()?, receipt.apply)))
             && session.look(false)?.0.applied != apply.tree
         {
             session.amend(Record::Apply(apply)).map_err(|error| {

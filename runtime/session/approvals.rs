@@ -14,7 +14,7 @@ impl Home {
             Error::new(format!("`{id}` is not the id of a request")).hint("`pinfold approvals` lists them")
         })?;
         let (user, caller) = (Some(User::current()?.login), Some(caller(via)));
-        self.session(session)?.connect()?.decide(Answered {
+        self.exact_session(session)?.connect()?.decide(Answered {
             request,
             approved,
             for_session,

@@ -74,11 +74,19 @@ impl Home {
         &self.root
     }
 
-    /// Finds a session by its name, or `last`.
+    /// Finds the session that a person means: by its name, by its task's id, or as `last`.
     pub fn session(&self, reference: &str) -> Result<Session> {
         if reference == SessionName::LAST {
             return self.last();
         }
+        match self.newest_of_task(&reference.parse()?) {
+            Some(newest) => Ok(newest),
+            None => self.exact_session(reference).or_else(|error| self.by_alias(reference).ok_or(error)),
+        }
+    }
+
+    /// Finds the session with this very name, as a trace or a [`Session`] gave it, even if its task has a newer one.
+    pub fn exact_session(&self, reference: &str) -> Result<Session> {
         let session = self.session_named(reference.parse()?);
         if session.exists() {
             return Ok(session);

@@ -24,6 +24,7 @@ mod leases;
 #[cfg(feature = "kubernetes")]
 mod loans;
 mod name;
+mod newest;
 mod options;
 mod protocol;
 mod recover;
@@ -53,6 +54,7 @@ pub use home::Home;
 pub use launch::{ASKED, INSIDE, SUPERVISE, Started};
 pub use learn::learn;
 pub use name::SessionName;
+pub(crate) use newest::{TASK_KEY, name_beside};
 pub use options::{Imports, StartOptions};
 pub use protocol::{Answer, CallRequest, Dropped, Input, JobInfo, Output};
 pub use result::CallResult;

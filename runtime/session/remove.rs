@@ -31,7 +31,7 @@ impl Session {
     /// Says no unless all that the session delivers is in the source, or in a branch.
     pub fn check_nothing_unapplied(&self) -> Result<()> {
         self.check_here()?;
-        let (name, standing) = (&self.name, self.standing()?);
+        let (name, standing) = (self.reference(), self.standing()?);
         if standing.unsaved {
             return Err(Error::declined(format!("{name} was cut short, and may have changes that no step holds"))
                 .hint(format!("`pinfold resume {name}` recovers them; `pinfold rm --force {name}` discards them")));

@@ -49,8 +49,8 @@ impl Session {
         match self.access()? {
             Access::Running(client) => Ok(client),
             Access::Stopped(_) => Err(match trace::last_record(&self.trace_path()) {
-                Some(Record::Stop(stop)) => stopped(&self.name, Some(&stop.reason)),
-                _ => stopped(&self.name, None),
+                Some(Record::Stop(stop)) => stopped(&self.reference(), Some(&stop.reason)),
+                _ => stopped(&self.reference(), None),
             }),
         }
     }
@@ -210,7 +210,7 @@ impl Session {
     }
 }
 
-pub(super) fn stopped(name: &SessionName, reason: Option<&str>) -> Error {
+pub(super) fn stopped(name: &impl std::fmt::Display, reason: Option<&str>) -> Error {
     let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
     Error::new(format!("the session {name} is stopped{reason}"))
         .hint(format!("`pinfold resume {name}` starts it again"))

@@ -122,7 +122,7 @@ impl Session {
 
     /// What the checks, the scope and the approvals have against the work.
     fn objections(&self, header: &Header, task: &TaskState, verification: &Verification) -> Vec<(Verdict, String)> {
-        let (name, mut reasons) = (&self.name, Vec::new());
+        let (name, mut reasons) = (self.reference(), Vec::new());
         for check in &verification.checks {
             if let Some(reason) = &check.reason {
                 reasons.push((check.result, format!("{}: {reason}", check.name)));
@@ -197,7 +197,7 @@ impl Session {
             (!options.include.is_empty()).then(|| "no check has seen the ignored files that --include brings".into()),
         );
         let is_missing = |name: &&String| {
-            to_source && self.home.session(name).is_ok_and(|need| need.has_unapplied().unwrap_or(true))
+            to_source && self.home.exact_session(name).is_ok_and(|need| need.has_unapplied().unwrap_or(true))
         };
         reasons.extend(
             header
@@ -210,7 +210,7 @@ impl Session {
             return Err(Error::declined(format!("{} is not verified: {}", self.name, reasons.join("; "))).hint(
                 format!(
                     "`pinfold verify {}` runs its checks; --force applies it anyway, and the trace says so",
-                    self.name
+                    self.reference()
                 ),
             ));
         }

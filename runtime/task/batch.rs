@@ -11,14 +11,10 @@ use super::schedule::schedule;
 use super::{judge, prepare, verify};
 use crate::contract::{self, Contract};
 use crate::error::{Context, Result};
-use crate::session::{Home, Imports, Judgement, Session, SessionName, StartOptions, Started};
+use crate::session::{Home, Imports, Judgement, Session, SessionName, StartOptions, Started, TASK_KEY, name_beside};
 use crate::store::Id;
-use crate::sys::lock::Lock;
 use crate::text::Text;
 use crate::trace::Verdict;
-
-/// The label that says which form of a task a session is for.
-const KEY: &str = "pinfold.task";
 
 pub struct Batch<'a> {
     pub(super) home: &'a Home,
@@ -131,10 +127,7 @@ impl<'a> Batch<'a> {
         progress: &dyn Fn(&Outcome, Option<&str>),
     ) -> Result<()> {
         progress(outcome, Some("starting"));
-        let locks = self.home.root().join("tasks");
-        let _only = std::fs::create_dir_all(&locks)
-            .and_then(|()| Lock::take(&locks.join(&task.id)))
-            .context("cannot lock the task")?;
+        let _only = self.home.lock_task(&task.id)?;
         let image = self.elsewhere.map(|place| place.image().into()).or((self.options)().image);
         let image = image.filter(|name| name != crate::image::HOST);
         let key = format!(
@@ -152,6 +145,9 @@ impl<'a> Batch<'a> {
         if let Some(session) = found.take_if(|session| is_unprepared(session) && session.away().is_none()) {
             session.remove(true)?;
         }
+        if let Some(session) = &found {
+            session.choose_for_task()?;
+        }
         outcome.earlier =
             found.as_ref().map(|session| is_finished(task, session, &judge(session)?)).transpose()?.unwrap_or(false);
         let mut options = StartOptions {
@@ -160,9 +156,12 @@ impl<'a> Batch<'a> {
             imports: Some(self.imports.clone()),
             ..(self.options)().for_task(task.clone())
         };
-        options.labels.insert(KEY.into(), key.clone());
-        options.after =
-            earlier.iter().flat_map(|need| &need.session).map(|name| self.home.session(name)).collect::<Result<_>>()?;
+        options.labels.insert(TASK_KEY.into(), key.clone());
+        options.after = earlier
+            .iter()
+            .flat_map(|need| &need.session)
+            .map(|name| self.home.exact_session(name))
+            .collect::<Result<_>>()?;
         let tell = |doing: &str| progress(outcome, Some(doing));
         let (session, judgement) = match (found, self.elsewhere) {
             (Some(session), _) if outcome.earlier => {
@@ -204,11 +203,10 @@ impl<'a> Batch<'a> {
 
     /// A task that has changed gets a session beside the old one, whose work may not have been applied.
     fn find(&self, task: &Contract, key: &str) -> (String, Option<Session>) {
-        let (other_name, named) = (format!("{:.55}-{key:.8}", task.id), |name: &str| {
-            name.parse().ok().and_then(|name| self.home.existing(name))
-        });
+        let (other_name, named) =
+            (name_beside(&task.id, key), |name: &str| name.parse().ok().and_then(|name| self.home.existing(name)));
         let is_ours = |session: &Session| {
-            session.header().is_ok_and(|header| header.labels.get(KEY).is_some_and(|label| label == key))
+            session.header().is_ok_and(|header| header.labels.get(TASK_KEY).is_some_and(|label| label == key))
         };
         match (named(&task.id), named(&other_name)) {
             (Some(session), _) if is_ours(&session) => (task.id.clone(), Some(session)),
@@ -221,8 +219,8 @@ impl<'a> Batch<'a> {
 /// The newest session of each task of a file that has run.
 pub fn sessions_of(home: &Home, path: &Path) -> Result<Vec<Session>> {
     let mut headers: Vec<_> = home.sessions().into_iter().filter_map(|one| Some((one.header().ok()?, one))).collect();
-    headers.sort_by(|(a, _), (b, _)| a.created.cmp(&b.created));
-    let batched = headers.into_iter().filter(|(header, _)| header.labels.contains_key(KEY));
+    headers.sort_by_cached_key(|(header, session)| session.last_chosen(header));
+    let batched = headers.into_iter().filter(|(header, _)| header.labels.contains_key(TASK_KEY));
     let mut newest: HashMap<_, _> =
         batched.filter_map(|(header, session)| header.task.map(|task| ((task.id, task.dir), session))).collect();
     let found: Vec<_> =

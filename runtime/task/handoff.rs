@@ -92,7 +92,7 @@ pub fn waiting(session: &Session) -> Vec<Asked> {
     let plan = task.plan.clone().filter(|_| task.plan_waits()).map(|plan| ("plan", "its plan", plan));
     let harness = task.harness_waits().map(|last| ("harness", "its changes to how tests run", some_of(&last.harness)));
     let ask = |(what, subject, reason): (&str, &str, String)| Asked {
-        id: format!("{}:{what}", session.name()),
+        id: format!("{}:{what}", session.reference()),
         subject: subject.into(),
         reason,
         ..Asked::default()

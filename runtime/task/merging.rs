@@ -13,7 +13,9 @@ impl Batch<'_> {
     pub fn apply(&self, outcomes: &mut [Outcome]) -> Result<()> {
         let passed = outcomes.iter().enumerate().filter(|(_, outcome)| outcome.result == Verdict::Passed);
         let passed: Vec<_> = passed
-            .map(|(index, outcome)| Ok((index, self.home.session(outcome.session.as_deref().unwrap_or_default())?)))
+            .map(|(index, outcome)| {
+                Ok((index, self.home.exact_session(outcome.session.as_deref().unwrap_or_default())?))
+            })
             .collect::<Result<_>>()?;
         let imports = Imports::default();
         // Usually all of them pass together, which takes one round of checks and not one for each.

@@ -335,3 +335,29 @@ fn a_shared_check_that_names_its_task_is_run_for_each_on_the_merged_work() {
         assert_eq!(column(&batch(lab, &["--apply"]), "applied"), json!([true, false]));
     });
 }
+
+#[test]
+fn a_tasks_id_means_the_session_that_the_batch_last_gave_it() {
+    as_each_user(|lab| {
+        project(lab);
+        let run = |answer: u32| {
+            write(lab, &format!("{UNIT}[[task]]\nid = 'fix'\nrun = 'echo {answer} >src/answer'"));
+            batch(lab, &[]);
+        };
+        let answer = |name: &str| lab.session(name).ask("diff", &[]).ok().lines().last().unwrap().to_owned();
+        run(41);
+        run(42);
+        assert_eq!(answer("fix"), "+42");
+        let listed = lab.pinfold(&["ls", "--json"]).json();
+        let [old, new] = [0, 1].map(|at| listed[at]["session"].as_str().unwrap());
+        assert_eq!([old, new].map(answer), ["+41", "+42"]);
+        run(41);
+        assert_eq!(answer("fix"), "+41");
+        run(42);
+        lab.session("fix").ask("apply", &[]).ok();
+        assert_eq!(lab.host("cat src/answer"), "42");
+        lab.session(old).ask("rm", &[]).fails(1, &format!("pinfold rm --force {old}"));
+        lab.session(old).ask("rm", &["--force"]).ok();
+        assert_eq!(answer("fix"), "+42");
+    });
+}
