@@ -11,6 +11,7 @@ use rustix::process::{DumpableBehavior, Resource, Rlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use super::file_calls;
+use super::file_locks::FileLocks;
 use super::protocol::{Action, Setup, Spawn};
 use crate::error::{Context, Result};
 use crate::sys::process::{self, CloneFlags, Event};
@@ -33,6 +34,7 @@ pub fn prepare(filter: &bpf::Program, handover: &UnixStream) -> Result<()> {
 
 pub struct Child<'a> {
     pub setup: &'a Setup,
+    pub locks: &'a FileLocks,
     pub spawn: &'a Spawn,
     /// Standard input, output and error.
     pub streams: &'a [OwnedFd; 3],
@@ -50,9 +52,11 @@ impl Child<'_> {
         let (verb, path, result) = match &self.spawn.action {
             Action::Exec(argv) if self.spawn.terminal.is_some() => return lead_terminal(|| self.exec(argv)),
             Action::Exec(argv) => return self.exec(argv),
-            Action::Read(path) => ("read", path, file_calls::read(path.as_path())),
-            Action::Write(path) => ("write", path, file_calls::write(path.as_path())),
-            Action::Edit { path, old, new, all } => ("edit", path, file_calls::edit(path.as_path(), old, new, *all)),
+            Action::Read(path) => ("read", path, file_calls::read(self.locks, path.as_path())),
+            Action::Write(path) => ("write", path, file_calls::write(self.locks, path.as_path())),
+            Action::Edit { path, old, new, all } => {
+                ("edit", path, file_calls::edit(self.locks, path.as_path(), old, new, *all))
+            }
         };
         result.map_or_else(|error| fail(1, format!("cannot {verb} {path}: {error}")), |()| 0)
     }

@@ -2,30 +2,47 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
+use nix::sys::signal::SigSet;
+
+use super::file_locks::FileLocks;
 use crate::policy::Size;
+use crate::sys::lock::Sharing;
 
 /// `write` and `edit` hold the content in memory, so that a failure halfway leaves the file as it was.
 const LARGEST_CONTENT: Size = Size(256 << 20);
+/// `read` takes a file up to this size into memory, so that a slow caller does not keep its writers waiting.
+const LARGEST_BUFFERED: u64 = 8 << 20;
 
-pub fn read(path: &Path) -> io::Result<()> {
+pub fn read(locks: &FileLocks, path: &Path) -> io::Result<()> {
     let mut out = File::from(rustix::io::dup(rustix::stdio::stdout())?);
-    io::copy(&mut open_regular(path, File::options().read(true))?, &mut out).map(drop)
+    let mut file = locks.open(path, Sharing::Shared, || open_regular(path, File::options().read(true)))?;
+    let mut start = Vec::new();
+    if ((&file).take(LARGEST_BUFFERED).read_to_end(&mut start)? as u64) < LARGEST_BUFFERED {
+        locks.release()?;
+        return out.write_all(&start);
+    }
+    out.write_all(&start)?;
+    io::copy(&mut file, &mut out).map(drop)
 }
 
-pub fn write(path: &Path) -> io::Result<()> {
-    let content = read_whole(File::from(rustix::io::dup(rustix::stdio::stdin())?))?;
+pub fn write(locks: &FileLocks, path: &Path) -> io::Result<()> {
+    let content = read_whole(&File::from(rustix::io::dup(rustix::stdio::stdin())?))?;
+    check_size(&content)?;
     if let Some(parent) = path.parent().filter(|parent| !parent.exists()) {
         std::fs::create_dir_all(parent)?;
     }
-    replace(path, &content)
+    let file = locks.open(path, Sharing::Exclusive, || open_regular(path, File::options().write(true).create(true)))?;
+    replace(&file, &content)
 }
 
-pub fn edit(path: &Path, old: &[u8], new: &[u8], all: bool) -> io::Result<()> {
-    let content = read_whole(open_regular(path, File::options().read(true))?)?;
-    replace(path, &edited(&content, old, new, all).map_err(io::Error::other)?)
+pub fn edit(locks: &FileLocks, path: &Path, old: &[u8], new: &[u8], all: bool) -> io::Result<()> {
+    let file = locks.open(path, Sharing::Exclusive, || open_regular(path, File::options().read(true).write(true)))?;
+    let content = edited(&read_whole(&file)?, old, new, all).map_err(io::Error::other)?;
+    check_size(&content)?;
+    replace(&file, &content)
 }
 
 fn edited(content: &[u8], old: &[u8], new: &[u8], all: bool) -> Result<Vec<u8>, String> {
@@ -61,21 +78,31 @@ fn edited(content: &[u8], old: &[u8], new: &[u8], all: bool) -> Result<Vec<u8>, 
     Ok(result)
 }
 
-/// Writes in place, as a shell would, so that the file keeps its mode and its other names.
-fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    if rustix::process::getrlimit(rustix::process::Resource::Fsize)
-        .current
-        .is_some_and(|most| content.len() as u64 > most)
-    {
+fn check_size(content: &[u8]) -> io::Result<()> {
+    let largest = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    if largest.is_some_and(|largest| content.len() as u64 > largest) {
         return Err(io::Error::other("it would take the session past its disk limit"));
     }
-    let mut file = open_regular(path, File::options().write(true).create(true))?;
-    file.write_all(content)?;
+    Ok(())
+}
+
+/// Writes in place, as a shell would, so that the file keeps its mode and its other names.
+fn replace(file: &File, content: &[u8]) -> io::Result<()> {
+    // A timeout or an interrupt must not leave half of the new content.
+    SigSet::all().thread_block()?;
+    file.write_all_at(content, 0)?;
     file.set_len(content.len() as u64)
 }
 
 fn open_regular(path: &Path, options: &mut std::fs::OpenOptions) -> io::Result<File> {
-    let file = options.custom_flags(libc::O_NONBLOCK).open(path)?;
+    let file = match options.custom_flags(libc::O_NONBLOCK).open(path) {
+        // A job has a lease on it, and is given time to let go, as it would be outside.
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => options.custom_flags(0).open(path)?,
+        Err(error) if error.kind() == io::ErrorKind::IsADirectory => {
+            return Err(io::Error::other(super::protocol::A_FOLDER));
+        }
+        opened => opened?,
+    };
     match file.metadata()? {
         found if found.is_file() => Ok(file),
         found if found.is_dir() => Err(io::Error::other(super::protocol::A_FOLDER)),
@@ -83,7 +110,7 @@ fn open_regular(path: &Path, options: &mut std::fs::OpenOptions) -> io::Result<F
     }
 }
 
-fn read_whole(file: File) -> io::Result<Vec<u8>> {
+fn read_whole(file: &File) -> io::Result<Vec<u8>> {
     let mut content = Vec::new();
     if file.take(LARGEST_CONTENT.0 + 1).read_to_end(&mut content)? as u64 > LARGEST_CONTENT.0 {
         return Err(io::Error::other(format!("the content is larger than {LARGEST_CONTENT}; use `exec` for it")));

@@ -7,6 +7,7 @@ mod census;
 mod child;
 mod confine;
 mod file_calls;
+mod file_locks;
 mod gate;
 mod held;
 mod job;

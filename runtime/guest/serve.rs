@@ -43,7 +43,7 @@ pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::
         uplink: &uplink,
         gate: Gate::new(setup, &uplink),
         workspace,
-        spawner: Spawner::new(setup, oom_score),
+        spawner: Spawner::new(setup, oom_score)?,
         jobs: BTreeMap::new(),
         asked: HashMap::new(),
         last_question: 0,

@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 
 use super::census;
 use super::child::{self, Child};
+use super::file_locks::FileLocks;
 use super::protocol::{Setup, Spawn};
 use crate::error::Context;
 use crate::sys::bpf;
@@ -18,6 +19,7 @@ use crate::wire::{self, Inbox};
 pub struct Spawner<'a> {
     setup: &'a Setup,
     filter: bpf::Program,
+    locks: FileLocks,
     /// The guest's own `oom_score_adj`.
     oom_score: Option<File>,
     spare: Option<First>,
@@ -27,8 +29,8 @@ pub struct Spawner<'a> {
 pub type First = (i32, UnixStream);
 
 impl<'a> Spawner<'a> {
-    pub fn new(setup: &'a Setup, oom_score: Option<File>) -> Self {
-        Self { setup, filter: super::syscalls::program(setup), oom_score, spare: None }
+    pub fn new(setup: &'a Setup, oom_score: Option<File>) -> io::Result<Self> {
+        Ok(Self { setup, filter: super::syscalls::program(setup), locks: FileLocks::new()?, oom_score, spare: None })
     }
 
     pub fn start(&mut self, spawn: &Spawn, streams: &[OwnedFd; 3]) -> io::Result<First> {
@@ -41,7 +43,7 @@ impl<'a> Spawner<'a> {
         }
         self.fork(&fds, |handover| {
             let mark = || census::mark(0, spawn.call, spawn.call).context("cannot mark the call's processes");
-            Child { setup: self.setup, spawn, streams }
+            Child { setup: self.setup, locks: &self.locks, spawn, streams }
                 .run(|| mark().and_then(|()| child::prepare(&self.filter, handover)))
         })
     }
@@ -53,7 +55,7 @@ impl<'a> Spawner<'a> {
             let mut inbox = Inbox::default();
             let (spawn, _) = inbox.receive(handover).ok()??;
             let streams = [inbox.take_fd().ok()?, inbox.take_fd().ok()?, inbox.take_fd().ok()?];
-            Some(Child { setup: self.setup, spawn: &spawn, streams: &streams }.run(|| Ok(())))
+            Some(Child { setup: self.setup, locks: &self.locks, spawn: &spawn, streams: &streams }.run(|| Ok(())))
         };
         if self.spare.is_none() {
             self.spare = self.fork(&[], |handover| wait(handover).unwrap_or(125)).ok();
@@ -70,7 +72,9 @@ impl<'a> Spawner<'a> {
         // The child inherits the highest score, so the OOM killer picks commands before the guest.
         let set_score = |score: &[u8]| self.oom_score.as_ref().map(|file| file.write_at(score, 0));
         set_score(b"1000");
-        let pid = process::fork(CloneFlags::empty(), &[keep, &[handover.as_fd()]].concat(), || child(&handover));
+        let pid = process::fork(CloneFlags::empty(), &[keep, &[handover.as_fd(), self.locks.as_fd()]].concat(), || {
+            child(&handover)
+        });
         set_score(b"0");
         Ok((pid?.as_raw_pid(), ours))
     }

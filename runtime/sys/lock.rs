@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use nix::errno::Errno;
@@ -37,6 +38,29 @@ impl Lock {
         File::open(path).is_ok_and(|file| fcntl(&file, FcntlArg::F_OFD_GETLK(&mut found)).is_ok())
             && found.l_type != libc::F_UNLCK as i16
     }
+}
+
+#[derive(Clone, Copy)]
+pub enum Sharing {
+    Shared,
+    Exclusive,
+}
+
+/// Waits for a lock on one byte. It belongs to this process, so processes that share the descriptor exclude each other.
+pub fn lock_byte(file: impl AsFd, offset: u64, sharing: Sharing) -> io::Result<()> {
+    let kind = match sharing {
+        Sharing::Shared => libc::F_RDLCK,
+        Sharing::Exclusive => libc::F_WRLCK,
+    };
+    let byte = libc::flock { l_type: kind as i16, l_start: offset as i64, l_len: 1, ..whole_file() };
+    fcntl(file, FcntlArg::F_SETLKW(&byte))?;
+    Ok(())
+}
+
+/// Gives up all that [`lock_byte`] has taken.
+pub fn unlock_bytes(file: impl AsFd) -> io::Result<()> {
+    fcntl(file, FcntlArg::F_SETLK(&libc::flock { l_type: libc::F_UNLCK as i16, ..whole_file() }))?;
+    Ok(())
 }
 
 fn whole_file() -> libc::flock {

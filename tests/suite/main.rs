@@ -29,6 +29,7 @@ mod mock_cluster;
 mod model;
 mod network;
 mod ordinary_work;
+mod parallel_calls;
 mod policy_tools;
 mod protecting;
 mod real_projects;
