@@ -15,6 +15,7 @@ mod files;
 mod fork;
 mod gc;
 mod image;
+mod input;
 mod inside;
 mod jobs;
 mod log;

@@ -12,11 +12,11 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 
+use super::input::StandardInput;
 use super::prompt::Prompt;
 use crate::error::{Context, Result};
 use crate::session::{Answer, Call, CallRequest, Client, Event, Home, Input, Output, Terminal};
 use crate::sys::fs;
-use crate::wire::CHUNK;
 
 const FORWARDED: [Signal; 7] = [
     Signal::SIGINT,
@@ -55,6 +55,7 @@ pub fn relay(home: &Home, client: &mut Client, request: CallRequest) -> Result<(
     let raw_mode = request.terminal.map(|_| RawMode::enter()).transpose().context("cannot take over the terminal")?;
     let (mut wants_input, streams) = (request.has_input, request.stream);
     let mut call = client.begin(request)?;
+    let mut input = StandardInput::default();
     let (mut kept, mut sinks, mut interrupts, mut answer) = ([Vec::new(), Vec::new()], Sinks::default(), 0, None);
     loop {
         let is_asking = prompt.descriptor().is_some();
@@ -86,13 +87,16 @@ pub fn relay(home: &Home, client: &mut Client, request: CallRequest) -> Result<(
         if has_input && is_asking {
             prompt.read();
         } else if has_input {
-            wants_input = pass_input(&call, raw_mode.is_some());
+            wants_input = pass_input(&call, &mut input, raw_mode.is_some());
         }
         for event in if has_events { call.read()? } else { Vec::new() } {
             match event {
                 Event::Output(stream, bytes) if streams => sinks.queue.push_back((stream, bytes)),
                 Event::Output(stream, bytes) => kept[stream as usize].extend(bytes),
-                Event::InputTaken => wants_input = true,
+                Event::InputTaken => {
+                    input.take_all();
+                    wants_input = true;
+                }
                 Event::Identified(_) => {}
                 Event::Asking(asked) => {
                     // What came before the question is shown before it.
@@ -102,7 +106,11 @@ pub fn relay(home: &Home, client: &mut Client, request: CallRequest) -> Result<(
                     prompt.ask(*asked);
                 }
                 Event::Asked(request) => prompt.withdraw(request),
-                Event::Ended(ended) => answer = Some(*ended),
+                Event::Ended(ended) => {
+                    input.take_up_to(ended.input_read);
+                    wants_input = false;
+                    answer = Some(*ended);
+                }
             }
         }
     }
@@ -117,12 +125,12 @@ fn wait<const N: usize>(wanted: [Option<(BorrowedFd, PollFlags)>; N]) -> rustix:
 }
 
 /// Returns whether to read again before the supervisor has asked for more.
-fn pass_input(call: &Call, is_raw: bool) -> bool {
-    let mut bytes = Vec::with_capacity(CHUNK);
-    match rustix::io::read(stdin(), rustix::buffer::spare_capacity(&mut bytes)) {
+fn pass_input(call: &Call, input: &mut StandardInput, is_raw: bool) -> bool {
+    match input.peek() {
         Err(Errno::AGAIN | Errno::INTR) => return true,
-        Ok(0) | Err(_) => call.send(Input::End, &[]),
-        Ok(_) => {
+        Err(_) => call.send(Input::End, &[]),
+        Ok(bytes) if bytes.is_empty() => call.send(Input::End, &[]),
+        Ok(bytes) => {
             // In raw mode, it is the session's own terminal that says whether echo is on.
             let secret =
                 !is_raw && termios::tcgetattr(stdin()).is_ok_and(|modes| !modes.local_modes.contains(LocalModes::ECHO));

@@ -22,7 +22,7 @@ pub struct Call<'a>(&'a mut Client);
 
 pub enum Event {
     Output(Output, Vec<u8>),
-    /// The last input has been passed on.
+    /// The command has read the last input, or its terminal has it.
     InputTaken,
     /// The call's id, in answer to [`Input::Identify`].
     Identified(CallId),

@@ -238,6 +238,8 @@ pub struct Answer {
     pub call: CallId,
     pub ending: Ending,
     pub dropped: Dropped,
+    /// How many bytes of its input the command read.
+    pub input_read: u64,
     pub duration_ms: f64,
     pub changes: Vec<FileChange>,
     pub denials: Vec<Denial>,

@@ -30,8 +30,9 @@ pub struct CallResult {
 
 impl CallResult {
     pub fn new(session: String, answer: Answer, stdout: String, stderr: String) -> Self {
-        let Answer { step, call, ending, dropped, duration_ms, changes, denials, overlaps, has_job, budget_left } =
-            answer;
+        let Answer {
+            step, call, ending, dropped, duration_ms, changes, denials, overlaps, has_job, budget_left, ..
+        } = answer;
         let (truncated, job, budget_left) =
             (dropped.stdout + dropped.stderr > 0, has_job.then_some(call), budget_left.to_table());
         Self {

@@ -38,6 +38,7 @@ mod replaying;
 mod reports;
 mod server;
 mod soak;
+mod streams;
 mod tasks;
 mod terminal;
 mod tracing;

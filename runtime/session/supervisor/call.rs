@@ -52,6 +52,7 @@ impl Supervisor {
             call: call.call,
             ending: step.ending,
             dropped: Dropped { stdout: ran.output[0].dropped(), stderr: ran.output[1].dropped() },
+            input_read: ran.input_read,
             duration_ms: step.duration_ms,
             changes: step.changes,
             denials: step.denials,

@@ -7,9 +7,10 @@ use tokio::sync::Notify;
 
 use super::capture::Capture;
 use super::channel::Channel;
+use super::inlet::Inlet;
 use super::job::{Job, JobState};
+use super::outlet::Outlet;
 use super::state::Supervisor;
-use super::streams::{Inlet, Outlet};
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::{Order, Spawn};
 use crate::policy::{Denial, Span};
@@ -26,6 +27,7 @@ pub struct Ran {
     pub ending: Ending,
     pub usage: Usage,
     pub input: Capture,
+    pub input_read: u64,
     pub output: [Capture; 2],
     pub denials: Vec<Denial>,
     /// Set if Pinfold itself could not run it.
@@ -39,7 +41,7 @@ impl Ran {
 
     pub fn nothing(outcome: Outcome) -> Self {
         let (ending, input, output) = (Ending::imposed(outcome), Capture::new(0), [Capture::new(0), Capture::new(0)]);
-        Self { ending, usage: Usage::default(), input, output, denials: Vec::new(), failure: None }
+        Self { ending, usage: Usage::default(), input, input_read: 0, output, denials: Vec::new(), failure: None }
     }
 }
 
@@ -72,7 +74,8 @@ impl Supervisor {
         }
         let ending = self.judge_limits(&job).await;
         let usage = job.usage();
-        let mut ran = Ran { ending, usage, input: inlet.capture.into_inner(), ..Ran::nothing(Outcome::Interrupted) };
+        let (input, input_read) = inlet.finish();
+        let mut ran = Ran { ending, usage, input, input_read, ..Ran::nothing(Outcome::Interrupted) };
         let mut outlets =
             attended.map_err(|error| ran.failure = Some(error).filter(|_| ending.outcome != Outcome::OverLimit)).ok();
         for (outlet, capture) in

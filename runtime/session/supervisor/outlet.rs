@@ -1,10 +1,9 @@
-//! The supervisor's ends of a command's standard streams.
+//! The supervisor's ends of a command's standard output and error.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::io;
 use std::os::fd::OwnedFd;
 
-use rustix::termios::LocalModes;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
@@ -78,68 +77,4 @@ fn read(fd: &OwnedFd) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(CHUNK);
     rustix::io::read(fd, rustix::buffer::spare_capacity(&mut bytes))?;
     Ok(bytes)
-}
-
-/// Standard input. The client sends one piece at a time, so signals never queue behind input.
-pub struct Inlet {
-    is_terminal: bool,
-    next: RefCell<Option<(Vec<u8>, bool)>>,
-    has_ended: Cell<bool>,
-    arrived: Notify,
-    pub capture: RefCell<Capture>,
-}
-
-impl Inlet {
-    pub fn new(is_terminal: bool, capture: Capture) -> Self {
-        Self {
-            is_terminal,
-            next: RefCell::default(),
-            has_ended: Cell::new(false),
-            arrived: Notify::new(),
-            capture: capture.into(),
-        }
-    }
-
-    pub fn offer(&self, bytes: Vec<u8>, secret: bool) {
-        let mut next = self.next.borrow_mut();
-        let (waiting, is_secret) = next.get_or_insert_default();
-        waiting.extend(bytes);
-        *is_secret |= secret;
-        self.arrived.notify_one();
-    }
-
-    pub fn end(&self) {
-        self.has_ended.set(true);
-        self.arrived.notify_one();
-    }
-
-    /// Passes input on until it ends or the command stops reading.
-    pub async fn feed(&self, fd: OwnedFd, client: &Channel) -> io::Result<()> {
-        let fd = reactor::watch(fd, Interest::WRITABLE)?;
-        loop {
-            let Some((bytes, secret)) = self.next.take() else {
-                if self.has_ended.get() {
-                    return Ok(());
-                }
-                self.arrived.notified().await;
-                continue;
-            };
-            let mut rest = &bytes[..];
-            while !rest.is_empty() {
-                // What is typed with echo off is a password until proved otherwise.
-                let is_hidden = || {
-                    self.is_terminal
-                        && !rustix::termios::tcgetattr(&fd)
-                            .is_ok_and(|modes| modes.local_modes.contains(LocalModes::ECHO))
-                };
-                let write = |fd: &OwnedFd| Ok((is_hidden(), rustix::io::write(fd, rest)?));
-                let (was_hidden, written) = fd.async_io(Interest::WRITABLE, write).await?;
-                if !secret && !was_hidden {
-                    self.capture.borrow_mut().push(&rest[..written]);
-                }
-                rest = &rest[written..];
-            }
-            client.send(&Reply::InputTaken, &[]);
-        }
-    }
 }
