@@ -42,12 +42,14 @@ pub struct Command {
 impl Command {
     pub fn request(self, context: &Context) -> Result<CallRequest> {
         let is_interactive = !context.json && std::io::stdout().is_terminal();
+        let terminal = if is_interactive { relay::own_terminal() } else { None };
         let request = CallRequest {
             cwd: self.cwd.map(Text::from),
             env: self.env.into_iter().map(Text::from).collect(),
             timeout: self.timeout,
             agent: self.agent,
-            terminal: is_interactive.then(relay::own_terminal).flatten(),
+            terminal,
+            merge_output: !context.json && terminal.is_none() && relay::has_one_output(),
             has_input: relay::has_input(context.json),
             ..call::request(context, CallRequest::exec(self.argv).action)
         };
@@ -58,7 +60,7 @@ impl Command {
 pub fn exec(context: &Context, args: Args) -> Result<u8> {
     let mut request = args.command.request(context)?;
     if args.background {
-        request = CallRequest { background: true, terminal: None, has_input: false, ..request };
+        request = CallRequest { background: true, terminal: None, merge_output: false, has_input: false, ..request };
     }
     let mut client = context.home.session(&args.session)?.connect()?;
     let made = call::make(context, &mut client, request)?;

@@ -44,6 +44,14 @@ pub fn has_input(json: bool) -> bool {
     !stdin().is_terminal() || (!json && own_terminal().is_some())
 }
 
+/// Whether standard output and error lead to one place, where their order shows.
+pub fn has_one_output() -> bool {
+    let (Ok(out), Ok(err)) = (rustix::fs::fstat(stdout()), rustix::fs::fstat(stderr())) else { return false };
+    // No order shows in /dev/null, so the trace may as well keep the two apart.
+    let is_discarded = fs::file_type(&out) == FileType::CharacterDevice && !stdout().is_terminal();
+    (out.st_dev, out.st_ino) == (err.st_dev, err.st_ino) && !is_discarded
+}
+
 /// Also returns the output that was not streamed.
 pub fn relay(home: &Home, client: &mut Client, request: CallRequest) -> Result<(Answer, [Vec<u8>; 2])> {
     let forwarded: SigSet = FORWARDED.into_iter().collect();

@@ -10,7 +10,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::OpenptFlags;
 
 use super::census;
-use super::protocol::{Agent, GRACE, Spawn, Terminal};
+use super::protocol::{Agent, GRACE, Spawn};
 use super::spawner::Spawner;
 use crate::sys::process::{self};
 use crate::sys::seccomp::Listener;
@@ -41,7 +41,7 @@ enum Stage {
 impl Job {
     /// Also returns the far ends of its standard streams.
     pub fn start(spawner: &mut Spawner, spawn: &Spawn) -> io::Result<(Self, [OwnedFd; 3])> {
-        let (near, far) = streams(spawn.terminal)?;
+        let (near, far) = streams(spawn)?;
         let (pid, ours) = spawner.start(spawn, &near)?;
         let terminal = spawn.terminal.map(|_| far[0].try_clone()).transpose()?;
         let job = Self {
@@ -128,11 +128,12 @@ impl Job {
 
 /// The command's ends of its standard streams, and the supervisor's. They are made here so that they
 /// belong to the session's user, who can then open `/dev/stdout`.
-fn streams(terminal: Option<Terminal>) -> io::Result<([OwnedFd; 3], [OwnedFd; 3])> {
+fn streams(spawn: &Spawn) -> io::Result<([OwnedFd; 3], [OwnedFd; 3])> {
     let (stderr_far, stderr) = pipe_with(PipeFlags::CLOEXEC)?;
-    let Some(terminal) = terminal else {
+    let Some(terminal) = spawn.terminal else {
         let ((stdin, stdin_far), (stdout_far, stdout)) =
             (pipe_with(PipeFlags::CLOEXEC)?, pipe_with(PipeFlags::CLOEXEC)?);
+        let stderr = if spawn.merge_output { stdout.try_clone()? } else { stderr };
         return Ok(([stdin, stdout, stderr], [stdin_far, stdout_far, stderr_far]));
     };
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;

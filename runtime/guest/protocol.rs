@@ -98,6 +98,7 @@ pub struct Spawn {
     pub cwd: Text,
     pub env: Vec<Text>,
     pub terminal: Option<Terminal>,
+    pub merge_output: bool,
     pub agent: Option<Agent>,
     pub largest_file: u64,
     /// Set where no cgroup counts processes.

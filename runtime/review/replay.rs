@@ -186,6 +186,7 @@ impl<'a> Replay<'a> {
                 columns: 80,
                 with_stderr: step.streams.stderr.is_none(),
             }),
+            merge_output: call.merged_output,
             via: "replay".into(),
             ..CallRequest::new(action)
         };

@@ -97,6 +97,8 @@ pub struct CallRequest {
     pub terminal: Option<Terminal>,
     /// Send all output as it comes, rather than what the trace keeps at the end.
     pub stream: bool,
+    /// Give the command one pipe for standard output and error, which keeps their order. All of it is then output.
+    pub merge_output: bool,
     /// Whether [`Input::Data`] may follow.
     pub has_input: bool,
     /// The interface that it came through, for the trace.
@@ -115,6 +117,7 @@ impl CallRequest {
             agent: false,
             terminal: None,
             stream: false,
+            merge_output: false,
             has_input: false,
             via,
         }

@@ -132,6 +132,9 @@ pub struct Call {
     pub background: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub terminal: bool,
+    /// Standard error went to standard output, and is recorded as part of it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub merged_output: bool,
     /// False for an agent, and for a call that the budget refused. These spend nothing.
     pub counted: bool,
     /// The same for the same call on the same workspace.
@@ -154,6 +157,7 @@ impl Call {
             timeout: None,
             background: false,
             terminal: false,
+            merged_output: false,
             counted: false,
             attempt: String::new(),
             agent: None,

@@ -55,3 +55,18 @@ fn the_trace_has_the_input_that_was_read_and_no_more() {
         assert!(!lab.state_contains("for-another"));
     });
 }
+
+#[test]
+fn output_and_errors_that_go_to_one_place_keep_their_order() {
+    as_each_user(|lab| {
+        lab.write("talk", "for i in $(seq 300); do echo out $i; echo err $i >&2; done");
+        let session = lab.start("");
+        for script in ["$RUN sh talk 2>&1", "$RUN sh talk >../log 2>&1; cat ../log"] {
+            assert!(as_outside(lab, &session, script).starts_with("out 1\nerr 1\nout 2\n"));
+        }
+        as_outside(lab, &session, "$RUN sh talk 2>../log | cksum; cksum <../log");
+        assert!(lab.host("$PINFOLD run -- sh -c 'echo a; echo b >&2; echo c' 2>&1").starts_with("a\nb\nc\n"));
+        session.ask("stop", &[]).ok();
+        session.ask("replay", &[]).ok();
+    });
+}

@@ -135,6 +135,7 @@ impl Supervisor {
             timeout: request.timeout,
             background: request.background,
             terminal: request.terminal.is_some(),
+            merged_output: request.merge_output,
             ..Call::new(tool, caller, argv, cwd.into())
         }
     }

@@ -58,6 +58,7 @@ impl Supervisor {
             cwd: call.cwd.clone(),
             env: call.env.clone(),
             terminal: request.terminal,
+            merge_output: request.merge_output,
             agent: request.agent(),
             largest_file: self.disk.largest_file(),
             process_limit: self.is_held_by("processes", Enforcer::Rlimit).then(|| self.policy().limits.processes),
