@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Server, Told};
+use super::results::{PAGE, Page, ToolResult};
+use super::{Server, size};
 use crate::error::{Context, Result};
-use crate::session::blocking;
+use crate::session::{Delivery, blocking};
 use crate::store::patch;
 use crate::text::{Text, count, some_of};
 use crate::trace::Ending;
 
-pub const PAGE: usize = 24 << 10;
 const MOST_STEPS: usize = 200;
 
 #[derive(Deserialize, JsonSchema)]
@@ -33,7 +33,7 @@ pub struct Diff {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct History {
-    /// How many of the latest steps. The default is 30, and the most 200.
+    /// How many of the latest steps. The default is 30, and the most 200, or as many as fit.
     limit: Option<usize>,
     /// Only steps before this one.
     before: Option<u64>,
@@ -47,25 +47,6 @@ pub struct Rollback {
     /// Take back this step alone, and keep the later ones.
     #[serde(default)]
     undo: bool,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct Page {
-    pub text: String,
-    pub next_offset: Option<usize>,
-}
-
-impl Page {
-    pub fn of(bytes: &[u8], offset: usize) -> Self {
-        let rest = bytes.get(offset..).unwrap_or_default();
-        // It ends between two characters.
-        let is_boundary = |&end: &usize| rest.get(end).is_none_or(|byte| byte & 0xc0 != 0x80);
-        let end = (PAGE..PAGE + 4).find(is_boundary).unwrap_or(PAGE).min(rest.len());
-        Self {
-            text: String::from_utf8_lossy(&rest[..end]).into_owned(),
-            next_offset: (end < rest.len()).then(|| offset + end),
-        }
-    }
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -84,28 +65,31 @@ struct Listed {
 }
 
 impl Server {
-    pub async fn diff(&self, diff: Diff) -> Result<Told> {
+    pub async fn diff(&self, diff: Diff) -> Result<ToolResult> {
         let (session, header) = (self.settings.session.clone(), self.settings.header.clone());
-        let page = blocking(move || {
+        blocking(move || {
             let (from, to) = session.trees(diff.step.map_or(0, |step| step.saturating_sub(1)), diff.step)?;
-            let mut changes = session.delivery(&header, from, to)?.changes;
-            let within =
-                diff.path.as_deref().map(|path| Text::within(header.source.as_path(), path.as_ref())).transpose()?;
-            changes
-                .retain(|change| within.as_ref().is_none_or(|path| change.path.as_path().starts_with(path.as_path())));
-            let text = match diff.names_only {
-                true => changes.iter().map(|change| format!("{} {}\n", change.kind().letter(), change.path)).collect(),
-                false => patch::for_reading(&session.contents(&header)?, &changes, 16 << 20)
-                    .context("cannot make the patch")?,
+            let Delivery { mut changes, mut ignored, .. } = session.delivery(&header, from, to)?;
+            if let Some(path) = &diff.path {
+                let path = Text::within(header.source.as_path(), path.as_ref())?;
+                changes.retain(|change| change.path.as_path().starts_with(path.as_path()));
+                ignored.retain(|change| change.path.as_path().starts_with(path.as_path()));
+            }
+            let text = if diff.names_only {
+                changes.iter().map(|change| format!("{} {}\n", change.kind().letter(), change.path)).collect()
+            } else {
+                patch::for_reading(&session.contents(&header)?, &changes, 16 << 20).context("cannot make the patch")?
             };
-            Ok::<_, crate::error::Error>(Page::of(text.as_bytes(), diff.offset))
-        });
-        let page = page.await?;
-        let more = page.next_offset.map(|offset| format!("\n[more from offset {offset}]")).unwrap_or_default();
-        Ok(Told::new(if page.text.is_empty() { "No changes.".into() } else { page.text.clone() + &more }, page))
+            let mut summary = format!("{} in all", count(changes.len(), "change"));
+            if !ignored.is_empty() {
+                summary += &format!(", and {} in ignored files, which no diff shows", ignored.len());
+            }
+            Ok(Page::of(text.as_bytes(), diff.offset).result().hint(summary))
+        })
+        .await
     }
 
-    pub async fn history(&self, History { limit, before }: History) -> Result<Told> {
+    pub async fn history(&self, History { limit, before }: History) -> Result<ToolResult> {
         let (session, limit) = (self.settings.session.clone(), limit.unwrap_or(30).min(MOST_STEPS));
         blocking(move || {
             let mut steps = VecDeque::new();
@@ -117,28 +101,50 @@ impl Server {
                     steps.drain(..steps.len().saturating_sub(limit));
                 }
             }
+            // The oldest make way, since `before` leads back to them.
+            let mut room = PAGE;
+            let fits = |listed: &&Listed| {
+                room = room.saturating_sub(size::of_json(&serde_json::json!(listed)) + 2);
+                room > 0
+            };
+            let fitting = steps.iter().rev().take_while(fits).count();
+            steps.drain(..steps.len() - fitting);
+            let mut hints = Vec::new();
+            if let Some(first) = steps.front().filter(|first| first.step > 1) {
+                hints.push(format!("there are earlier steps: call again with before {}", first.step));
+            }
             let line = |one: &Listed| {
                 format!("{}: {} ({}, {})\n", one.step, one.call, one.ending, count(one.changes, "change"))
             };
             let left = session.standing()?.ledger.left();
             let text = format!("{}Budget left: {left}", steps.iter().map(line).collect::<String>());
-            Ok(Told::new(text, StepList { steps, budget_left: left.to_table() }))
+            Ok(ToolResult { hints, ..ToolResult::new(text, StepList { steps, budget_left: left.to_table() }) })
         })
         .await
     }
 
-    pub async fn rollback(&self, Rollback { step, undo }: Rollback) -> Result<Told> {
+    pub async fn rollback(&self, Rollback { step, undo }: Rollback) -> Result<ToolResult> {
         let (session, options) = (self.settings.session.clone(), self.settings.options);
         let rewound = blocking(move || {
             // A session that a person has stopped is theirs.
             session.connect()?;
             if undo { session.undo(step, &options()) } else { session.rollback(step, &options()) }
         });
-        let mut rewound = rewound.await?;
+        let rewound = rewound.await?;
         let paths: Vec<_> = rewound.changes.iter().map(|change| &change.path).collect();
         let text =
             format!("Done, as step {}, with {}. {}", rewound.step, count(paths.len(), "change"), some_of(&paths));
-        rewound.changes.truncate(MOST_STEPS);
-        Ok(Told::new(text, rewound))
+        let mut hints = Vec::new();
+        if !rewound.what.paused.is_empty() {
+            let jobs = some_of(&rewound.what.paused);
+            hints.push(format!("job {jobs} goes on, and may still be running the code from before; restart it if so"));
+        }
+        if !rewound.what.ended.is_empty() {
+            hints.push(format!("job {} was ended", some_of(&rewound.what.ended)));
+        }
+        if !rewound.what.kept.is_empty() {
+            hints.push(format!("later steps changed these too, so they were kept: {}", some_of(&rewound.what.kept)));
+        }
+        Ok(ToolResult { hints, ..ToolResult::new(text, rewound) })
     }
 }

@@ -5,11 +5,11 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::calls::Ran;
-use super::history::Page;
-use super::{Server, Told};
+use super::Server;
+use super::ran::Ran;
+use super::results::{Page, ToolResult};
 use crate::error::{Error, Result};
-use crate::session::{Session, blocking};
+use crate::session::{Output, Session, blocking};
 use crate::trace::{CallId, Ending, Outcome};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -34,20 +34,19 @@ pub struct KillJob {
 
 #[derive(Clone)]
 pub enum Tracked {
-    /// With any request for approval that holds it up.
-    Flying(Option<String>),
+    Running,
     /// It has this step.
     Ended(u64),
     Failed(Error),
 }
 
 impl Server {
-    pub async fn job_output(&self, JobOutput { job, offset, stderr }: JobOutput) -> Result<Told> {
+    pub async fn job_output(&self, JobOutput { job, offset, stderr }: JobOutput) -> Result<ToolResult> {
         let news = self.calls.lock().expect("no panic while locked").get(&job).cloned();
         let news = news.ok_or_else(|| Error::new(format!("no command of this client has the number {job}")))?;
         let mut later = news.clone();
         let end = async {
-            let _ = later.wait_for(|tracked| !matches!(tracked, Tracked::Flying(_))).await;
+            let _ = later.wait_for(|tracked| !matches!(tracked, Tracked::Running)).await;
             let is_running =
                 |session: Session| move || Ok::<_, Error>(session.jobs(false)?.iter().any(|one| one.job == job));
             while blocking(is_running(self.settings.session.clone())).await.unwrap_or(false) {
@@ -58,33 +57,40 @@ impl Server {
             let _ = tokio::time::timeout(self.settings.patience, end).await;
         }
         let now = news.borrow().clone();
-        self.so_far(job, now, offset.map(|offset| (offset, stderr))).await
+        let stream = if stderr { Output::Stderr } else { Output::Stdout };
+        self.so_far(job, now, offset.map(|offset| (stream, offset))).await
     }
 
-    pub async fn kill_job(&self, KillJob { job }: KillJob) -> Result<Told> {
+    pub async fn kill_job(&self, KillJob { job }: KillJob) -> Result<ToolResult> {
         let session = self.settings.session.clone();
         blocking(move || session.connect()?.kill_job(job)).await?;
-        Ok(Told::new(format!("Job {job} has ended."), serde_json::json!({ "killed": job })))
+        Ok(ToolResult::new(format!("Job {job} has ended."), serde_json::json!({ "killed": job })))
     }
 
-    /// How a call or its job stands. `page` is an offset, and whether it is in standard error.
-    pub(super) async fn so_far(&self, call: CallId, tracked: Tracked, page: Option<(usize, bool)>) -> Result<Told> {
-        let (step, approval) = match tracked {
-            Tracked::Flying(approval) => (None, approval),
-            Tracked::Ended(step) => (Some(step), None),
+    /// How a call or its job stands. `page` is a stream, and an offset in it.
+    pub(super) async fn so_far(
+        &self,
+        call: CallId,
+        tracked: Tracked,
+        page: Option<(Output, usize)>,
+    ) -> Result<ToolResult> {
+        let step = match tracked {
+            Tracked::Running => None,
+            Tracked::Ended(step) => Some(step),
             Tracked::Failed(error) => return Err(error),
         };
         let session = self.settings.session.clone();
         let (mut ran, output) = blocking(move || look(&session, call, step)).await?;
-        if let Some((offset, is_stderr)) = page {
-            let Page { text, next_offset } = Page::of(&output[usize::from(is_stderr)], offset);
-            (ran.stdout, ran.stderr) = if is_stderr { (String::new(), text) } else { (text, String::new()) };
-            (ran.next_offset, ran.truncated) = (next_offset, next_offset.is_some());
-        }
-        let mut told = ran.told(false);
-        told.is_error &= page.is_none();
-        told.text.extend(approval.map(|id| format!("\nIt waits for a person to run `pinfold approve {id}`.")));
-        Ok(told)
+        let Some((stream, offset)) = page else { return Ok(ran.result()) };
+        let Page { text, next_offset } = Page::of(&output[stream as usize], offset);
+        (ran.stdout, ran.stderr) = match stream {
+            Output::Stdout => (text, String::new()),
+            Output::Stderr => (String::new(), text),
+        };
+        (ran.next_offset, ran.truncated) = (next_offset, next_offset.is_some());
+        // The command's own result has told of these, and the page needs their room.
+        (ran.changes, ran.denials) = Default::default();
+        Ok(ToolResult { is_error: false, ..ran.result() })
     }
 }
 
@@ -105,5 +111,7 @@ fn look(session: &Session, call: CallId, step: Option<u64>) -> Result<(Ran, [Vec
     }
     let (number, changes) = step.map(|step| (step.step, step.changes)).unzip();
     let (changes, budget_left) = (changes.unwrap_or_default(), session.budget_left()?.to_table());
-    Ok((Ran { step: number, changes, denials, budget_left, ..Ran::new(call, ending, &output) }, output))
+    let mut approvals = if ending.outcome == Outcome::Running { session.approvals() } else { Vec::new() };
+    approvals.retain(|asked| asked.job == call);
+    Ok((Ran { step: number, changes, denials, budget_left, approvals, ..Ran::new(call, ending, &output) }, output))
 }

@@ -5,27 +5,39 @@ mod calls;
 mod config;
 mod history;
 mod jobs;
+mod lines;
+mod ran;
+mod results;
+mod size;
+mod tasks;
 mod tools;
 
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
-    PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig,
+    CallToolRequestParams, CallToolResponse, Implementation, ListToolsResult, PaginatedRequestParams,
+    ProgressNotificationParam, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
+use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
+use tokio::sync::Semaphore;
 
 pub use config::{McpClient, client_config};
 
 use crate::error::{Context, Error, Result};
+use crate::operations::Capacity;
 use crate::session::{Session, StartOptions};
 use crate::task::verbs::Said;
 use crate::trace::{CallId, Header};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
+/// As for a call over HTTP.
+const LARGEST_MESSAGE: usize = 128 << 20;
+/// Claude Code keeps 2 KB of a server's instructions.
+const LONGEST_GOAL: usize = 1000;
 
 pub struct Settings {
     pub session: Session,
@@ -39,30 +51,32 @@ pub struct Settings {
 struct Server {
     settings: Settings,
     calls: Mutex<HashMap<CallId, tokio::sync::watch::Receiver<jobs::Tracked>>>,
-    /// The checks that `verify` and `handoff` have begun. Each tool has one round at a time.
-    checks: [tokio::sync::Mutex<Option<tokio::task::JoinHandle<Result<Said>>>>; 2],
+    /// A permit for each call that may be under way at once.
+    room: Arc<Semaphore>,
+    results: results::Results,
+    verifying: Checks,
+    handing_off: Checks,
 }
 
-/// One answer, for the model to read and for a program to parse.
-struct Told {
-    text: String,
-    json: serde_json::Value,
-    is_error: bool,
-}
-
-impl Told {
-    fn new(text: String, json: impl serde::Serialize) -> Self {
-        Self { text, json: serde_json::json!(json), is_error: false }
-    }
-}
+/// The round of checks that a tool has begun. It has one at a time.
+type Checks = tokio::sync::Mutex<Option<tokio::task::JoinHandle<Result<Said>>>>;
 
 /// Returns when the client has gone.
 pub fn serve(settings: Settings) -> Result<()> {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start the event loop")?;
-    let server = Server { settings, calls: Mutex::default(), checks: Default::default() };
+    let capacity = Capacity::of_process();
+    let runtime = capacity.event_loop()?;
+    let server = Server {
+        settings,
+        calls: Mutex::default(),
+        room: Arc::new(Semaphore::new(capacity.requests)),
+        results: Default::default(),
+        verifying: Checks::default(),
+        handing_off: Checks::default(),
+    };
     let served = runtime.block_on(async {
-        match server.serve(rmcp::transport::io::stdio_pipes()).await {
+        let (input, output) = rmcp::transport::io::stdio_pipes();
+        let transport = AsyncRwTransport::new_server(input, output).with_max_line_length(LARGEST_MESSAGE);
+        match server.serve(transport).await {
             Ok(service) => service.waiting().await.map(drop).context("the MCP server failed"),
             Err(rmcp::service::ServerInitializeError::ConnectionClosed(_)) => Ok(()),
             Err(error) => Err(Error::new(format!("the MCP client did not begin properly: {error}"))),
@@ -75,8 +89,8 @@ pub fn serve(settings: Settings) -> Result<()> {
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
         let Settings { session, header, .. } = &self.settings;
-        let goal =
-            header.task.as_ref().map(|task| format!(" The task: {} Call handoff to see where it stands.", task.goal));
+        let goal = header.task.as_ref().map(|task| size::clip(task.goal.as_bytes(), LONGEST_GOAL));
+        let goal = goal.map(|goal| format!(" The task: {goal} Call handoff to see where it stands."));
         let instructions = format!(
             "These tools work in the Pinfold session {}: a container with a private copy of {}. Use them for every \
              command and file, since other tools do not see that copy. Each call spends from a budget and becomes a step \
@@ -106,25 +120,17 @@ impl ServerHandler for Server {
     ) -> Result<CallToolResponse, ErrorData> {
         let work = self.dispatch(&request.name, request.arguments.unwrap_or_default().into());
         // Dropping the work is what kills its call.
-        let told = tokio::select! {
+        let result = tokio::select! {
             biased;
-            told = work => told,
+            result = work => result,
             () = context.ct.cancelled() => Some(Err(Error::new("the request was cancelled"))),
             never = report_progress(&context) => never,
         };
-        let told =
-            told.ok_or_else(|| ErrorData::invalid_params(format!("there is no tool named {}", request.name), None))?;
-        let result = match told {
-            Ok(Told { text, json, is_error }) => {
-                let mut result = CallToolResult::success(vec![ContentBlock::text(text)]);
-                (result.structured_content, result.is_error) = (Some(json), Some(is_error));
-                result
-            }
-            Err(Error { message, hint, .. }) => CallToolResult::error(vec![ContentBlock::text(
-                message + &hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default(),
-            )]),
-        };
-        Ok(result.into())
+        match result {
+            Some(Ok(result)) => Ok(self.results.finish(result).into()),
+            Some(Err(error)) => Ok(self.results.fail(error).into()),
+            None => Err(ErrorData::invalid_params(format!("there is no tool named {:.100}", request.name), None)),
+        }
     }
 }
 

@@ -7,14 +7,16 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::calls::{EditFile, Exec, Ran, ReadFile, WriteFile};
-use super::history::{Diff, History, Page, Rollback, StepList};
+use super::calls::{EditFile, Exec, ReadFile, WriteFile};
+use super::history::{Diff, History, Rollback, StepList};
 use super::jobs::{JobOutput, KillJob};
-use super::{Server, Settings, Told};
+use super::ran::Ran;
+use super::results::{Page, ReadMore, Structured, ToolResult};
+use super::{Server, Settings};
 use crate::contract::Planning;
 use crate::error::{Context, Result};
 use crate::session::Rewound;
-use crate::task::verbs::{Note, Recheck, Said, Verb, Verify, Words};
+use crate::task::verbs::{Note, Recheck, Verb, Verify, Words};
 
 type Object = serde_json::Map<String, Value>;
 
@@ -51,6 +53,7 @@ pub fn list(settings: &Settings) -> Vec<Tool> {
         tool::<KillJob, Object>("kill_job", Writes, "End every process of a job."),
         tool::<Diff, Page>("diff", Reads, "Show the changes since the start, or those of one step."),
         tool::<History, StepList>("history", Reads, "List the latest steps, and what is left of the budget."),
+        tool::<ReadMore, Page>("read_more", Reads, "Page through what a result left out, when its hint says so."),
         tool::<Rollback, Rewound>(
             "rollback",
             Writes,
@@ -90,7 +93,7 @@ fn tool<In: JsonSchema, Out: JsonSchema>(name: &'static str, effect: Effect, des
     let hints =
         ToolAnnotations::new().read_only(effect == Effect::Reads).destructive(effect == Effect::Runs).open_world(false);
     Tool::new(name, description.to_owned(), schema::<In>())
-        .with_raw_output_schema(schema::<Out>())
+        .with_raw_output_schema(schema::<Structured<Out>>())
         .with_annotations(hints)
 }
 
@@ -110,11 +113,11 @@ fn schema<T: JsonSchema>() -> Arc<Object> {
 
 impl Server {
     /// `None` if there is no such tool.
-    pub async fn dispatch(&self, name: &str, arguments: Value) -> Option<Result<Told>> {
+    pub async fn dispatch(&self, name: &str, arguments: Value) -> Option<Result<ToolResult>> {
         fn read<T: DeserializeOwned>(arguments: Value) -> Result<T> {
             serde_json::from_value(arguments).context("the arguments are wrong")
         }
-        let told = async {
+        let result = async {
             Ok(Some(match name {
                 "exec" => self.exec(read(arguments)?).await?,
                 "read_file" => self.read_file(read(arguments)?).await?,
@@ -124,53 +127,19 @@ impl Server {
                 "kill_job" => self.kill_job(read(arguments)?).await?,
                 "diff" => self.diff(read(arguments)?).await?,
                 "history" => self.history(read(arguments)?).await?,
+                "read_more" => self.results.read_more(read(arguments)?)?,
                 "rollback" => self.rollback(read(arguments)?).await?,
-                "verify" => self.ask("verify", Verb::Verify(read(arguments)?)).await?,
-                "note" => self.ask("note", Verb::Note(read(arguments)?)).await?,
-                "handoff" => self.ask("handoff", Verb::Handoff(read(arguments)?)).await?,
-                "block" => self.ask("block", Verb::Block(read(arguments)?)).await?,
-                "submit_plan" if wants_plan(&self.settings) => {
-                    self.ask("submit_plan", Verb::Plan(read(arguments)?)).await?
+                "verify" => self.check(Verb::Verify(read(arguments)?)).await?,
+                "handoff" => self.check(Verb::Handoff(read(arguments)?)).await?,
+                "note" => self.record(Verb::Note(read(arguments)?)).await?,
+                "block" => {
+                    let blocked = self.record(Verb::Block(read(arguments)?)).await?;
+                    blocked.hint("the session has stopped until a person resumes it")
                 }
+                "submit_plan" if wants_plan(&self.settings) => self.record(Verb::Plan(read(arguments)?)).await?,
                 _ => return Ok(None),
             }))
         };
-        told.await.transpose()
+        result.await.transpose()
     }
-
-    /// Checks that outlast the wait go on, and the same tool picks them up.
-    async fn ask(&self, tool: &'static str, verb: Verb) -> Result<Told> {
-        let (session, options) = (self.settings.session.clone(), self.settings.options);
-        let checks = match verb {
-            Verb::Verify(_) => &self.checks[0],
-            Verb::Handoff(_) => &self.checks[1],
-            _ => return crate::session::blocking(move || verb.carry_out(&session, &options())).await.map(told),
-        };
-        let waited = tokio::time::timeout(self.settings.patience, async {
-            let mut work = checks.lock().await;
-            let is_picked_up = work.is_some();
-            let said = work
-                .get_or_insert_with(|| tokio::task::spawn_blocking(move || verb.carry_out(&session, &options())))
-                .await;
-            *work = None;
-            (said, is_picked_up)
-        });
-        let Ok((said, is_picked_up)) = waited.await else {
-            return Ok(Told::new(
-                format!("The checks are still running. Call {tool} again to wait for them."),
-                serde_json::json!({ "running": true }),
-            ));
-        };
-        let mut said = said.context("the task's tool failed")??;
-        // The work may have changed since those checks began.
-        if is_picked_up && tool == "verify" {
-            let (session, status) = (self.settings.session.clone(), Verb::Verify(Verify { status: true }));
-            said = crate::session::blocking(move || status.carry_out(&session, &options())).await?;
-        }
-        Ok(told(said))
-    }
-}
-
-fn told(said: Said) -> Told {
-    Told::new(if said.text.is_empty() { "Done.".into() } else { said.text }, said.json)
 }

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use pinfold::session::{CallRequest, Home, StartOptions};
 use serde_json::{Value, json};
 
-use crate::lab::{Lab, Ran, as_each_user, feed, own_lab};
+use crate::lab::{Lab, Ran, as_each_user, eventually, feed, own_lab};
 
 /// Whose token a request needs.
 #[derive(Clone, Copy, PartialEq)]
@@ -357,13 +357,13 @@ fn an_answer_says_that_output_is_missing_only_when_it_is() {
 #[test]
 fn more_calls_at_once_than_the_server_has_descriptors_for_wait_their_turn() {
     let lab = own_lab();
-    // Only the server is short of them: its sessions raise the limit for themselves.
-    let server = Server::start_after(&lab, "", "ulimit -Sn 128");
-    let own = server.grant("s");
+    // Only the server is to be short of them, so an earlier one starts the session.
+    let own = Server::start(&lab, "").grant("s");
+    let _server = Server::start_after(&lab, "", "ulimit -n 128");
     let wait = json!({ "argv": ["sh", "-c", "until test -e /tmp/go; do sleep 0.2; done"] }).to_string();
     let begin = || own.curl("POST /v1/sessions/s/exec").args(["-d", &wait]).spawn().unwrap();
     let calls: Vec<_> = (0..100).map(|_| begin()).collect();
-    crate::lab::eventually("many calls", || lab.session("s").status()["jobs"].as_u64().unwrap() >= 20);
+    eventually("many calls", || lab.session("s").status()["jobs"].as_u64().unwrap() >= 20);
     lab.session("s").sh("touch /tmp/go").ok();
     for call in calls {
         let (status, answer) = parse(Ran::of(call));

@@ -24,6 +24,7 @@ mod kubernetes;
 mod lab;
 mod life_cycle;
 mod limits;
+mod mcp;
 #[cfg(feature = "kubernetes")]
 mod mock_cluster;
 mod model;
