@@ -4,6 +4,7 @@ use super::output::{Out, note};
 use super::{Context, start};
 use crate::error::Result;
 use crate::session::{Rewound, Session};
+use crate::task;
 use crate::text::{count, some_of};
 
 #[derive(clap::Args)]
@@ -15,13 +16,13 @@ pub struct Args {
 
 pub fn rollback(context: &Context, args: Args) -> Result<()> {
     let session = context.home.session(&args.session)?;
-    report(context, &session, &session.rollback(args.step, &start::own_options())?, "back at");
+    report(context, &session, &task::rollback(&session, args.step, &start::own_options())?, "back at");
     Ok(())
 }
 
 pub fn undo(context: &Context, args: Args) -> Result<()> {
     let session = context.home.session(&args.session)?;
-    report(context, &session, &session.undo(args.step, &start::own_options())?, "undid");
+    report(context, &session, &task::undo(&session, args.step, &start::own_options())?, "undid");
     Ok(())
 }
 
@@ -38,16 +39,11 @@ fn report(context: &Context, session: &Session, rewound: &Rewound, verb: &str) {
         what.target,
         step - 1
     ));
-    if !what.paused.is_empty() {
-        note(format_args!(
-            "paused job {} meanwhile; it is running again, and can change the workspace. A file that it has open and that was replaced is no longer in the workspace",
-            some_of(&what.paused)
-        ));
-    }
     if !what.kept.is_empty() {
         note(format_args!("kept ignored files that later steps changed too: {}", some_of(&what.kept)));
     }
-    if !what.ended.is_empty() {
-        note(format_args!("ended job {}, since it could not be paused", some_of(&what.ended)));
+    if !rewound.restarted.is_empty() {
+        note(format_args!("restarted the task's services: {}", some_of(&rewound.restarted)));
     }
+    rewound.warnings.iter().for_each(note);
 }

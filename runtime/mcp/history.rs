@@ -128,7 +128,8 @@ impl Server {
         let rewound = blocking(move || {
             // A session that a person has stopped is theirs.
             session.connect()?;
-            if undo { session.undo(step, &options()) } else { session.rollback(step, &options()) }
+            let rewind = if undo { crate::task::undo } else { crate::task::rollback };
+            rewind(&session, step, &options())
         });
         let rewound = rewound.await?;
         let paths: Vec<_> = rewound.changes.iter().map(|change| &change.path).collect();

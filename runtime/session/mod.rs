@@ -58,7 +58,7 @@ pub(crate) use newest::{TASK_KEY, name_beside};
 pub use options::{Imports, StartOptions};
 pub use protocol::{Answer, CallRequest, Dropped, Input, JobInfo, Output};
 pub use result::CallResult;
-pub use rewind::Rewound;
+pub use rewind::{Rewound, StaleJob};
 pub use status::{State, Status};
 pub use stored::Session;
 pub use supervisor::supervise;

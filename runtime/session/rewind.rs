@@ -1,18 +1,19 @@
 //! Rollback and undo. Each is a step of its own, and so can be taken back.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use super::launch::caller;
 use super::stopped::Access;
-use super::{Session, StartOptions};
+use super::{JobInfo, Session, StartOptions};
 use crate::error::{Context, Error, Result};
 use crate::policy::Tool;
 use crate::store::merge::Conflict;
 use crate::store::{Contents, TreeId};
-use crate::text::Text;
-use crate::trace::{self, Caller, Ending, FileChange, Header, Record, Step};
+use crate::text::{Text, command_line, some_of};
+use crate::trace::{self, CallId, Caller, Ending, FileChange, Header, Record, Step};
 use crate::workspace::{self, Undone};
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -28,11 +29,67 @@ pub struct Rewound {
     pub changes: Vec<FileChange>,
     #[serde(flatten)]
     pub what: trace::Rewinding,
+    /// The jobs that go on with whatever code they had loaded, which may be what was just discarded. Restart them.
+    #[serde(default)]
+    pub still_running: Vec<StaleJob>,
+    /// The task's services, which now run the workspace as it is.
+    #[serde(default)]
+    pub restarted: Vec<String>,
+    /// What a person or a model must know about the jobs and services, in words.
+    #[serde(default)]
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, schemars::JsonSchema)]
+pub struct StaleJob {
+    pub job: CallId,
+    pub command: String,
+}
+
+impl fmt::Display for StaleJob {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "job {} ({})", self.job, self.command)
+    }
 }
 
 impl From<Step> for Rewound {
     fn from(step: Step) -> Self {
-        Self { step: step.step, changes: step.changes, what: step.rewind.unwrap_or_default() }
+        Self {
+            step: step.step,
+            changes: step.changes,
+            what: step.rewind.unwrap_or_default(),
+            still_running: Vec::new(),
+            restarted: Vec::new(),
+            warnings: Vec::new(),
+        }
+    }
+}
+
+impl Rewound {
+    /// Names those of `jobs` that began before the workspace went back.
+    fn with_jobs(mut self, jobs: Vec<JobInfo>) -> Self {
+        for JobInfo { job, argv, .. } in jobs {
+            if self.what.paused.contains(&job) && !self.changes.is_empty() {
+                self.still_running.push(StaleJob { job, command: command_line(&argv) });
+            }
+        }
+        self.warn_of_jobs();
+        self
+    }
+
+    /// Writes `warnings` anew, from the jobs that are still running and those that were ended.
+    pub(crate) fn warn_of_jobs(&mut self) {
+        self.warnings.clear();
+        if !self.still_running.is_empty() {
+            self.warnings.push(format!(
+                "paused {} meanwhile; it is running again, with the code and files that it had loaded before. \
+                 Restart it, or it may go on serving what was discarded",
+                some_of(&self.still_running)
+            ));
+        }
+        if !self.what.ended.is_empty() {
+            self.warnings.push(format!("ended job {}, since it could not be paused", some_of(&self.what.ended)));
+        }
     }
 }
 
@@ -54,7 +111,13 @@ impl Session {
         let began = Instant::now();
         let (stopped, standing) = loop {
             match self.access()? {
-                Access::Running(mut client) => return client.rewind(rewind, &options.via),
+                Access::Running(mut client) => {
+                    let rewound = client.rewind(rewind, &options.via)?;
+                    // The step is made, so a session that has stopped since is no failure. It has no jobs.
+                    let jobs =
+                        if rewound.what.paused.is_empty() { Vec::new() } else { client.jobs().unwrap_or_default() };
+                    return Ok(rewound.with_jobs(jobs));
+                }
                 Access::Stopped(stopped) => {
                     let standing = stopped.standing()?;
                     if !standing.unsaved {

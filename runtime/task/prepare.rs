@@ -76,7 +76,7 @@ pub(super) fn baseline(session: &Session, client: &mut Client, contract: &Contra
     optional(session, client, contract.baseline.as_ref(), RED)
 }
 
-fn start_services(
+pub(super) fn start_services(
     session: &Session,
     client: &mut Client,
     contract: &Contract,

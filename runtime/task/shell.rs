@@ -3,9 +3,9 @@
 use super::downloads::refused_download;
 use crate::error::Result;
 use crate::policy::{DenialKind, Span};
-use crate::session::{Answer, CallRequest, Client, Session};
+use crate::session::{Answer, CallRequest, Client, JobInfo, Session};
 use crate::store::Id;
-use crate::text::last_line;
+use crate::text::{Text, last_line};
 use crate::trace::{Outcome, Verdict};
 
 /// How much of the end of a command's output is kept with its result.
@@ -30,6 +30,11 @@ pub struct Setback {
 
 pub fn request(script: &str, timeout: Option<Span>) -> CallRequest {
     CallRequest { timeout, via: "task".into(), ..CallRequest::exec(["sh", "-c", script]) }
+}
+
+/// Whether a job was started by [`request`] for this script.
+pub fn is_running(job: &JobInfo, script: &str) -> bool {
+    job.argv == ["sh", "-c", script].map(Text::from)
 }
 
 /// [`request`], for a script whose status is a verdict. If it has several lines, the first that fails ends it.

@@ -66,7 +66,8 @@ fn a_rollback_is_exact_while_a_job_writes_and_the_job_lives_on() {
             assert_eq!(rewound["paused"], serde_json::json!([1]));
             assert_eq!(session.log()[rewound["step"].as_u64().unwrap() as usize - 1]["tree"], start);
         }
-        session.ask("rollback", &["0"]).fails(0, "paused job 1");
+        eventually("more writes", || session.changed().contains("d/4"));
+        session.ask("rollback", &["0"]).fails(0, "paused job 1 (python3");
         assert_eq!(session.ask("jobs", &["--output", "1"]).err, "");
     });
 }

@@ -344,3 +344,26 @@ fn green_checks_on_no_work_are_not_a_pass() {
         assert_eq!([verify(&session), verify(&refitted())].map(|judgement| judgement["passed"] == true), [true; 2]);
     });
 }
+
+#[test]
+fn going_back_restarts_the_services_and_names_the_other_jobs() {
+    as_each_user(|lab| {
+        let serve =
+            "mkdir -p /tmp/web; cp src/answer /tmp/web; cd /tmp/web; exec python3 -m http.server -b 127.0.0.1 3000";
+        let service = format!("service = [{{ name = 'web', run = '{serve}', ready = 'curl -fs localhost:3000' }}]");
+        let session = start(lab, &service);
+        let edit = session.call("echo 1 >src/answer")["step"].to_string();
+        session.ask("stop", &[]).ok();
+        session.ask("resume", &[]).ok();
+        let job = session.ask("exec", &["--json", "--background", "--", "sleep", "600"]).json()["job"].clone();
+        let served = || session.sh("curl -fsS localhost:3000/answer").ok();
+        assert_eq!(served(), "1");
+
+        let rewound = session.ask("undo", &[&edit, "--json"]).json();
+        assert_eq!(served(), "0");
+        assert_eq!(rewound["restarted"], json!(["web"]));
+        assert_eq!(rewound["still_running"], json!([{ "job": job, "command": "sleep 600" }]));
+        session.ask("rollback", &[&edit]).fails(0, "restarted the task's services: web").fails(0, "(sleep 600)");
+        assert_eq!(served(), "1");
+    });
+}
