@@ -8,8 +8,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::digest::{Digest, Hashing};
-use super::layer::{LARGEST_IMAGE, unpacked};
+use super::layer::unpacked;
 use super::rationed::{Ration, Rationed};
+use super::spool::{check_size, not_an_archive, spool};
 use super::{Images, Progress, architecture};
 
 const LARGEST_JSON: u64 = 16 << 20;
@@ -56,14 +57,15 @@ pub fn unpack(images: &Images, mut file: File, name: &str, progress: Progress) -
     // A pipe, or a packed archive, can't be read out of order.
     let mut start = [0; 262];
     let is_plain = std::os::unix::fs::FileExt::read_exact_at(&file, &mut start, 0).is_ok() && start.ends_with(b"ustar");
-    if !is_plain {
-        let (mut packed, mut plain) = (file, images.scratch_file()?);
-        let _ = packed.rewind();
-        io::copy(&mut unpacked(packed)?.take(LARGEST_IMAGE.0), &mut plain)?;
+    if is_plain {
+        check_size(file.metadata()?.len())?;
+    } else {
+        let plain = images.scratch_file()?;
+        let _ = file.rewind();
+        spool(unpacked(file)?, &plain)?;
         file = plain;
     }
-    let archive = Archive::read(file)
-        .map_err(|_| io::Error::other("it is not a whole tar archive, plain or packed with gzip or zstd"))?;
+    let archive = Archive::read(file).map_err(|_| not_an_archive())?;
     let has = |name: &str| archive.places.contains_key(name);
     let saved = has("manifest.json")
         .then(|| serde_json::from_slice::<Vec<Saved>>(&archive.json("manifest.json").ok()?).ok())

@@ -6,6 +6,7 @@ mod digest;
 mod layer;
 mod rationed;
 mod registry;
+mod spool;
 
 use std::collections::BTreeMap;
 use std::fs::File;

@@ -9,7 +9,6 @@ use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference};
 
-use super::layer::LARGEST_IMAGE;
 use super::{Digest, Images, Progress};
 use crate::policy::{Endpoint, Size};
 
@@ -39,8 +38,9 @@ fn pull_with(images: &Images, reference: &Reference, login: &RegistryAuth, progr
         ask(ClientProtocol::Https).or_else(|error| if is_loopback { ask(ClientProtocol::Http) } else { Err(error) })?;
     let layer = |index: usize| {
         let layer = manifest.layers.get(index).ok_or_else(|| io::Error::other("the manifest lacks it"))?;
+        super::spool::check_size(layer.size.max(0) as u64)?;
         progress(&format!("downloading {}", Size(layer.size.max(0) as u64)));
-        let (mut file, mut left) = (images.scratch_file()?, LARGEST_IMAGE.0.min(layer.size.max(0) as u64));
+        let (mut file, mut left) = (images.scratch_file()?, layer.size.max(0) as u64);
         runtime.block_on(async {
             // By its digest alone, so that a manifest can't send the request elsewhere.
             let mut pieces = client.pull_blob_stream(reference, layer.digest.as_str()).await.map_err(explained)?;

@@ -194,3 +194,22 @@ fn a_hostile_layer_is_refused() {
     import(&lab, &tar(&[("link", Symlink, victim.as_bytes()), ("link", Regular, b"x")]), "fine").ok();
     assert_eq!(lab.host("cat ../outside/victim"), "whole");
 }
+
+#[test]
+fn input_that_has_no_end_is_refused_before_it_fills_the_disk() {
+    let lab = own_lab();
+    std::fs::write(lab.path("small.tar"), tar(&[("f", Regular, b"x")])).unwrap();
+    std::fs::write(lab.path("huge.tar"), tar_header("f", Regular, 65 << 30).as_bytes()).unwrap();
+    // The limit on a file's size keeps a regression from filling the disk.
+    let import =
+        |input: &str| lab.try_host(&format!("ulimit -f 65536; {input} | $PINFOLD image import /dev/stdin --name x"));
+    lab.try_host("ulimit -f 65536; $PINFOLD image import /dev/zero --name x").fails(125, "not a whole tar archive");
+    import("yes").fails(125, "not a whole tar archive");
+    import("gzip </dev/zero").fails(125, "not a whole tar archive");
+    import("cat ../small.tar /dev/zero").fails(125, "after the archive's end");
+    import("cat ../huge.tar /dev/zero").fails(125, "larger than 64");
+    assert_eq!(
+        import("gzip <../small.tar").ok(),
+        lab.pinfold(&["image", "import", "../small.tar", "--name", "x"]).ok()
+    );
+}
