@@ -3,6 +3,10 @@
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::policy::Size;
+
+pub const LARGEST_FEATURES: Size = Size(16 << 20);
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Feature {
     pub description: String,
@@ -27,18 +31,16 @@ pub fn with_passes(text: &str, features: &[Feature]) -> serde_json::Result<Strin
         passes: &'a RawValue,
         claimed_at_step: Option<u64>,
     }
-    let (items, mut result): (Vec<Written>, _) =
-        (serde_json::from_str(text.trim_start_matches('\u{feff}'))?, text.to_owned());
-    for (written, feature) in items.iter().zip(features).rev() {
+    let items: Vec<Written> = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+    let (mut result, mut copied) = (String::new(), 0);
+    for (written, feature) in items.iter().zip(features) {
         let start = written.passes.get().as_ptr().addr() - text.as_ptr().addr();
-        let claim = feature
-            .claimed_at_step
-            .filter(|_| written.claimed_at_step.is_none())
-            .map(|step| format!(", \"claimed_at_step\": {step}"));
-        result.replace_range(
-            start..start + written.passes.get().len(),
-            &format!("{}{}", feature.passes, claim.unwrap_or_default()),
-        );
+        result += &text[copied..start];
+        result += &feature.passes.to_string();
+        if let (Some(step), None) = (feature.claimed_at_step, written.claimed_at_step) {
+            result += &format!(", \"claimed_at_step\": {step}");
+        }
+        copied = start + written.passes.get().len();
     }
-    Ok(result)
+    Ok(result + &text[copied..])
 }

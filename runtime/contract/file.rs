@@ -7,8 +7,11 @@ use serde::Deserialize;
 
 use super::{Bound, Contract};
 use crate::error::{Context, Error, Result};
-use crate::policy::{self, At, Document, Policy};
+use crate::policy::{self, At, Document, Policy, Size};
 use crate::text::{Text, nearest, some_of};
+
+/// Each task gets a copy of the defaults, so a small file could otherwise stand for gigabytes.
+const LARGEST_DEFAULTS: Size = Size(64 << 20);
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -26,6 +29,13 @@ pub fn load(path: &Path) -> Result<Vec<Contract>> {
     // First with its types, for errors that name a line.
     document.parse::<TaskFile<Contract>>()?;
     let (file, mut ids) = (document.parse::<TaskFile<toml::Table>>()?, HashSet::new());
+    policy::check_count(file.task.len(), "tasks").context(&name)?;
+    let defaults_bytes = serde_json::to_vec(&file.defaults).context(&name)?.len();
+    if (defaults_bytes * file.task.len()) as u64 > LARGEST_DEFAULTS.0 {
+        return Err(Error::new(format!(
+            "{name}: a copy of [defaults] for each task comes to more than {LARGEST_DEFAULTS}"
+        )));
+    }
     let mut tasks = Vec::new();
     for written in &file.task {
         let table: toml::Table = file.defaults.clone().into_iter().chain(toml::Table::clone(written)).collect();
@@ -70,6 +80,9 @@ fn resolve(mut task: Contract, folder: &Path) -> Result<Contract, String> {
     } else if !Policy::is_built_in(&task.policy) {
         task.policy = folder.join(&task.policy).to_string_lossy().into_owned();
     }
+    let artifacts: usize = task.check.iter().map(|check| check.artifacts.len()).sum();
+    let patterns = task.scope.iter().flatten().count() + task.protect.len() + task.harness.len() + artifacts;
+    policy::check_count(patterns, "patterns")?;
     for pattern in task
         .scope
         .iter_mut()
@@ -91,11 +104,11 @@ fn resolve(mut task: Contract, folder: &Path) -> Result<Contract, String> {
     if task.attempts == Some(0) || task.check.iter().any(|check| check.repeat == Some(0)) {
         return Err("`attempts` and `repeat` must be at least 1".into());
     }
-    let lists = [task.leases.iter().collect::<Vec<_>>(), task.check.iter().map(|check| &check.name).collect()];
-    if let Some(name) =
-        lists.iter().find_map(|names| names.iter().enumerate().find(|(at, name)| names[..*at].contains(name)))
-    {
-        return Err(format!("`{}` is named twice", name.1));
+    for names in [task.leases.iter().collect::<Vec<_>>(), task.check.iter().map(|check| &check.name).collect()] {
+        let mut seen = HashSet::new();
+        if let Some(name) = names.into_iter().find(|name| !seen.insert(*name)) {
+            return Err(format!("`{name}` is named twice"));
+        }
     }
     for check in &task.check {
         if matches!((&check.min, &check.max), (Some(Bound::Absolute(least)), Some(Bound::Absolute(most))) if least > most)

@@ -5,7 +5,7 @@ mod file;
 
 use serde::{Deserialize, Serialize};
 
-pub use features::{Feature, read_features, with_passes};
+pub use features::{Feature, LARGEST_FEATURES, read_features, with_passes};
 pub use file::load;
 
 use crate::policy::Span;

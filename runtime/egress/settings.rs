@@ -88,7 +88,7 @@ impl Settings {
 fn value_of(name: &str, secret: &Secret) -> Result<Text> {
     let (value, place) = match (&secret.env, &secret.file) {
         (_, Some(file)) => (
-            std::fs::read_to_string(file.as_path())
+            crate::policy::read_file(file.as_path())
                 .with_context(|| format!("cannot read the secret {name} from {file}"))?,
             file.to_string(),
         ),

@@ -1,6 +1,6 @@
 //! Ceilings: what an operator lets any session do. One restricts only what it mentions.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -48,7 +48,9 @@ impl Ceiling {
         let paths: Vec<_> = ceilings.iter().map(|ceiling| ceiling.path.clone()).collect();
         let known = ceilings.iter().map(|ceiling| Some(ceiling.hash.clone()));
         match Given::Ceilings.read::<Vec<Self>>() {
-            Ok(None) => Self::present(&paths).map(|path| Some(Self::hash(&std::fs::read(path).ok()?))).eq(known),
+            Ok(None) => {
+                Self::present(&paths).map(|path| Some(Self::hash(super::read_file(&path).ok()?.as_bytes()))).eq(known)
+            }
             Ok(Some(given)) => given.into_iter().map(|ceiling| Some(ceiling.hash)).eq(known),
             Err(_) => false,
         }
@@ -105,31 +107,28 @@ impl Ceiling {
         policy.approvals.timeout = policy.approvals.timeout.min(bound.approvals.timeout);
 
         let workspace = &mut policy.workspace;
-        add_missing(&mut workspace.forbid, &bound.workspace.hide);
-        add_missing(&mut workspace.exclude, &bound.workspace.exclude);
-        add_missing(&mut workspace.protect, &bound.workspace.protect);
-        add_missing(&mut policy.agent.calls, &bound.agent.calls);
+        add_missing(&mut workspace.forbid, &bound.workspace.hide, String::as_str);
+        add_missing(&mut workspace.exclude, &bound.workspace.exclude, String::as_str);
+        add_missing(&mut workspace.protect, &bound.workspace.protect, String::as_str);
+        add_missing(&mut policy.agent.calls, &bound.agent.calls, super::Rule::text);
         workspace.readonly |= bound.workspace.readonly;
         policy.network.unpublished |= bound.network.unpublished;
         policy.env.set.extend(bound.env.set.clone());
 
-        workspace.show.retain(|pattern| !self.mentions("workspace.show") || bound.workspace.show.contains(pattern));
+        let may_show: HashSet<_> = bound.workspace.show.iter().collect();
+        workspace.show.retain(|pattern| !self.mentions("workspace.show") || may_show.contains(pattern));
         // A link could lead from an allowed folder to anywhere.
         let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
-        let is_within = |from: &Path, path: &Text, allowed: &[Text]| {
-            allowed
-                .iter()
-                .any(|folder| real(&from.join(path.as_path())).starts_with(real(&from.join(folder.as_path()))))
+        let keep_within = |from: &Path, paths: &mut Vec<Text>, allowed: &[Text]| {
+            let allowed: HashSet<_> = allowed.iter().map(|folder| real(&from.join(folder.as_path()))).collect();
+            paths.retain(|path| real(&from.join(path.as_path())).ancestors().any(|folder| allowed.contains(folder)));
         };
-        let home = std::env::home_dir().unwrap_or_default();
-        policy
-            .filesystem
-            .read
-            .retain(|path| !self.mentions("filesystem.read") || is_within("/".as_ref(), path, &bound.filesystem.read));
-        policy
-            .filesystem
-            .home
-            .retain(|path| !self.mentions("filesystem.home") || is_within(&home, path, &bound.filesystem.home));
+        if self.mentions("filesystem.read") {
+            keep_within("/".as_ref(), &mut policy.filesystem.read, &bound.filesystem.read);
+        }
+        if self.mentions("filesystem.home") {
+            keep_within(&std::env::home_dir().unwrap_or_default(), &mut policy.filesystem.home, &bound.filesystem.home);
+        }
         policy.network.forward.retain(|forward| {
             let is_listed = bound.network.forward.iter().any(|other| other.to == forward.to);
             is_listed || !(self.mentions("network.forward") || self.mentions("network.allow")) || {
@@ -152,8 +151,10 @@ impl Ceiling {
     }
 }
 
-fn add_missing<T: Clone + PartialEq>(list: &mut Vec<T>, more: &[T]) {
-    list.extend(more.iter().filter(|item| !list.contains(item)).cloned().collect::<Vec<_>>());
+fn add_missing<T: Clone>(list: &mut Vec<T>, more: &[T], text: fn(&T) -> &str) {
+    let present: HashSet<_> = list.iter().map(text).collect();
+    let missing: Vec<_> = more.iter().filter(|item| !present.contains(text(item))).cloned().collect();
+    list.extend(missing);
 }
 
 impl Policy {

@@ -42,7 +42,7 @@ impl<T: JsonSchema> JsonSchema for At<T> {
 
 pub struct Document<'a> {
     /// What messages call it.
-    name: &'a str,
+    pub(super) name: &'a str,
     text: String,
     line_ends: Vec<usize>,
 }

@@ -1,7 +1,9 @@
 //! Checks a policy file's values, and folds them onto the policy that it extends.
 
+use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 
+use super::counts::MOST_POOL_ITEMS;
 use super::document::{At, Document};
 use super::file::*;
 use super::{Account, Forward, HostRule, PROXY_PORT, Policy, Pool, Rule, Secret, Size, Span, TASK_PORT, Tool};
@@ -18,16 +20,22 @@ impl Policy {
         self.add_env(file.env, document)?;
         self.add_network(file.network, document)?;
         file.secrets.into_iter().try_for_each(|(name, table)| self.add_secret(&name, table, document, folder))?;
+        let items: usize = file.pools.values().map(|pool| pool.items.len() + usize::from(pool.size.unwrap_or(0))).sum();
+        if items > MOST_POOL_ITEMS {
+            return Err(format!("its pools have {items} items, and the limit is {MOST_POOL_ITEMS}"))
+                .context(document.name);
+        }
         file.pools.into_iter().try_for_each(|(name, table)| self.add_pool(&name, table, document))?;
         self.agent.calls.extend(rules(file.agent.calls, document)?);
         self.approvals.timeout = file.approvals.timeout.unwrap_or(self.approvals.timeout);
         self.notify = file.notify.command.or(self.notify.take());
-        Ok(())
+        self.check_counts().context(document.name)
     }
 
     pub(super) fn withdraw(&mut self, replacements: &[Rule]) {
+        let texts: HashSet<_> = replacements.iter().map(Rule::text).collect();
         for rules in [&mut self.commands.allow, &mut self.commands.ask, &mut self.commands.deny] {
-            rules.retain(|rule| replacements.iter().all(|new| new.text() != rule.text()));
+            rules.retain(|rule| !texts.contains(rule.text()));
         }
     }
 
@@ -102,7 +110,8 @@ impl Policy {
             written.iter().map(|entry| pattern(entry).map_err(|why| document.error(entry, why))).collect()
         };
         let (hide, rules) = (read(table.hide)?, &mut self.workspace);
-        rules.show.retain(|shown| !hide.contains(shown));
+        let hidden: HashSet<_> = hide.iter().collect();
+        rules.show.retain(|shown| !hidden.contains(shown));
         rules.hide.extend(hide);
         rules.show.extend(read(table.show)?);
         rules.exclude.extend(read(table.exclude)?);
@@ -161,14 +170,20 @@ impl Policy {
 
     fn add_network(&mut self, table: NetworkTable, document: &Document) -> Result<()> {
         self.network.allow.extend(hosts(&table.allow, document)?);
+        let (mut ports, mut own) = (HashSet::new(), Vec::new());
         for (written, to) in &table.forward {
             let port = written.parse().ok().filter(|&port| ![0, PROXY_PORT, TASK_PORT].contains(&port));
             let port = port.ok_or_else(|| {
                 document.error(written, format!("`{}` is not a port that can be forwarded", **written))
             })?;
-            self.network.forward.retain(|forward| forward.port != port);
-            self.network.forward.push(Forward { port, to: to.parse().map_err(|why| document.error(written, why))? });
+            let forward = Forward { port, to: to.parse().map_err(|why| document.error(written, why))? };
+            if !ports.insert(port) {
+                return Err(document.error(written, format!("the port {port} is forwarded twice")));
+            }
+            own.push(forward);
         }
+        self.network.forward.retain(|forward| !ports.contains(&forward.port));
+        self.network.forward.extend(own);
         self.network.unpublished = table.publish.map_or(self.network.unpublished, |publish| !publish);
         Ok(())
     }

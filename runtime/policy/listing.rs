@@ -1,6 +1,6 @@
 //! Every value of a policy, with where it comes from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -23,6 +23,13 @@ pub struct Listed {
     pub removed_by: Option<String>,
 }
 
+impl Listed {
+    /// What stays the same when a ceiling lowers it: the key, and for an item of a list, the item.
+    fn identity(&self) -> (String, Option<String>) {
+        (self.key.clone(), self.is_item.then(|| self.value.to_string()))
+    }
+}
+
 /// The values of `policy` under `ceilings`, and then the lists that each ceiling checks for itself.
 pub fn listing(policy: &Policy, origins: &Origins, ceilings: &[(Ceiling, Origins)]) -> Vec<Listed> {
     let (mut listed, mut so_far) = (values(policy, origins), policy.clone());
@@ -36,16 +43,20 @@ pub fn listing(policy: &Policy, origins: &Origins, ceilings: &[(Ceiling, Origins
         let is_open = |host: &HostRule| !ceiling.mentions("network.allow") || overlaps(host);
         so_far.network.allow.retain(is_open);
         so_far.secrets.retain(|_, secret| secret.hosts.iter().any(is_open));
-        let mut now = values(&so_far, origins);
+        let mut now: Vec<_> = values(&so_far, origins).into_iter().map(Some).collect();
+        let mut places: HashMap<_, VecDeque<_>> = HashMap::new();
+        for (place, entry) in now.iter().flatten().enumerate() {
+            places.entry(entry.identity()).or_default().push_back(place);
+        }
         for entry in listed.iter_mut().filter(|entry| entry.removed_by.is_none()) {
-            let is_same = |other: &Listed| other.key == entry.key && (other.value == entry.value || !entry.is_item);
-            match now.iter().position(is_same).map(|index| now.remove(index)) {
+            let place = places.get_mut(&entry.identity()).and_then(VecDeque::pop_front);
+            match place.and_then(|place| now[place].take()) {
                 Some(new) if new.value != entry.value => *entry = new,
                 Some(_) => {}
                 None => entry.removed_by = Some(ceiling.name().into()),
             }
         }
-        listed.extend(now);
+        listed.extend(now.into_iter().flatten());
         let is_list = |entry: &Listed| {
             ["commands.allow", "commands.ask", "commands.deny", "network.allow", "env.pass", "notify.command"]
                 .contains(&entry.key.as_str())

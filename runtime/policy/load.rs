@@ -18,6 +18,7 @@ const BUILT_IN: [(&str, &str); 5] = [
     ("codex", include_str!("../../policies/codex.toml")),
 ];
 const LARGEST_FILE: Size = Size(1 << 20);
+const LONGEST_CHAIN: usize = 32;
 
 /// A command that a policy says it should decide in a certain way.
 pub struct Example {
@@ -121,6 +122,9 @@ fn load(reference: &str, folder: &Path, chain: &mut Vec<PathBuf>, mut notes: Opt
                 (Text::from(path.as_path()).to_string(), path.canonicalize().unwrap_or_else(|_| path.clone()));
             if chain.contains(&real) {
                 return Err(Error::new(format!("the policy {name} extends itself")));
+            }
+            if chain.len() == LONGEST_CHAIN {
+                return Err(Error::new(format!("more than {LONGEST_CHAIN} policy files extend one another")));
             }
             chain.push(real);
             let built_in =

@@ -3,6 +3,7 @@
 mod budget;
 mod ceiling;
 mod commands;
+mod counts;
 mod document;
 mod file;
 mod fold;
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 pub use budget::{Account, Amounts, Budget, Ledger};
 pub use ceiling::Ceiling;
 pub use commands::{CommandRules, Commands, Decision, Form, Ground, Program, Verdict, WORKSPACE_RULE};
+pub(crate) use counts::check_count;
 pub(crate) use document::{At, Document};
 pub use file::schema;
 pub(crate) use fold::pattern;

@@ -1,15 +1,17 @@
 //! Whether a task's work, as it is now, has passed.
 
 use std::collections::HashSet;
+use std::io::Read;
 
 use serde::Serialize;
 
 use super::launch::caller;
 use super::{ApplyOptions, Session};
-use crate::contract::{self, Check, Contract, Feature};
+use crate::contract::{self, Check, Contract, Feature, LARGEST_FEATURES};
 use crate::error::{Context, Error, Result};
 use crate::store::merge::Edit;
 use crate::store::{Change, Entry, Id, Kind, Time};
+use crate::sys::fs;
 use crate::text::{Text, last_line, some_of};
 use crate::trace::{
     AgentEnding, Checked, Header, Record, Standing, TaskEvent, TaskRecord, TaskState, Verdict, Verification,
@@ -51,6 +53,12 @@ fn no_work(agent: Option<&AgentEnding>, verification: &Verification, has_set_up:
     } else {
         None
     }
+}
+
+/// The list of features as the source has it now. Like the rest of an apply, it follows no link.
+fn read_in_source(header: &Header, path: &Text) -> std::io::Result<String> {
+    let (file, _) = fs::open_file(fs::open_trusted_folder(header.source.as_path())?, path)?;
+    std::io::read_to_string(file.take(LARGEST_FEATURES.0))
 }
 
 impl TaskState {
@@ -167,15 +175,17 @@ impl Session {
             return Ok(None);
         };
         let (contents, step) = (self.contents(header)?, || format!("cannot read the features in {path}"));
-        let bytes =
-            contents.store.root_of(header.tree).and_then(|root| contents.read_file(&root, &path)).with_context(step)?;
-        let text = String::from_utf8(bytes.ok_or("there is no such file").with_context(step)?).with_context(step)?;
+        let entry = contents.store.root_of(header.tree).and_then(|root| contents.store.lookup(&root, &path));
+        let Some(entry) = entry.with_context(step)?.filter(|entry| matches!(entry.kind, Kind::File { .. })) else {
+            return Err("there is no such file").with_context(step);
+        };
+        if entry.bytes() > LARGEST_FEATURES.0 {
+            return Err(format!("it is larger than {LARGEST_FEATURES}")).with_context(step);
+        }
+        let text = String::from_utf8(contents.read(&path, &entry).with_context(step)?).with_context(step)?;
         let features = contract::read_features(&text).with_context(step)?;
-        match features
-            .iter()
-            .filter_map(|feature| feature.check.as_ref())
-            .find(|name| contract.check.iter().all(|check| check.name != **name))
-        {
+        let checks: HashSet<_> = contract.check.iter().map(|check| &check.name).collect();
+        match features.iter().filter_map(|feature| feature.check.as_ref()).find(|name| !checks.contains(name)) {
             Some(name) => Err(Error::new(format!("{}: the task has no check named `{name}`", step()))),
             None => Ok(Some((path, text, features))),
         }
@@ -216,7 +226,7 @@ impl Session {
         }
         let Some((path, mut text, at_start)) = self.features(header)? else { return Ok(standing) };
         // Other tasks may have ticked other items of the same list, even on the same line.
-        let now = to_source.then(|| std::fs::read_to_string(header.source.join(&path).as_path()).ok()).flatten();
+        let now = if to_source { read_in_source(header, &path).ok() } else { None };
         let descriptions =
             |list: &[Feature]| list.iter().map(|feature| feature.description.clone()).collect::<Vec<_>>();
         let now = now.and_then(|now| Some((contract::read_features(&now).ok()?, now)));

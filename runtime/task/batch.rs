@@ -86,11 +86,13 @@ impl<'a> Batch<'a> {
         schedule(&self.needs, &first, at_once, |index, results| {
             let (task, began) = (&self.tasks[index], Instant::now());
             let mut outcome = Outcome { id: task.id.clone(), result: Verdict::Blocked, ..Outcome::default() };
-            let earlier: Vec<&Outcome> =
-                self.all_needs(index).into_iter().filter_map(|need| results[need].get()).collect();
-            match earlier.iter().find(|need| need.result != Verdict::Passed) {
+            // One that passed had all of its own needs pass.
+            let mut needs = self.needs[index].iter().filter_map(|&need| results[need].get());
+            match needs.find(|need: &&Outcome| need.result != Verdict::Passed) {
                 Some(need) => outcome.reasons.push(format!("it needs {}, which did not pass", need.id)),
                 None => {
+                    let earlier: Vec<&Outcome> =
+                        self.all_needs(index).into_iter().filter_map(|need| results[need].get()).collect();
                     if let Err(error) = self.carry_out(task, &earlier, &mut outcome, progress) {
                         (outcome.result, outcome.reasons) = (Verdict::Blocked, vec![error.message]);
                     }

@@ -77,3 +77,29 @@ fn completions_and_the_manual_know_every_option_and_need_no_state_folder() {
     assert_eq!(lab.host(&format!("bash -c '{complete}'")), "--allow-host");
     lab.host("grep -q 'image.-dir' ../man/pinfold-run.1");
 }
+
+#[test]
+fn a_file_past_a_limit_is_refused_with_that_limit() {
+    let lab = crate::lab::own_lab();
+    let list = |count: usize| (0..count).map(|number| format!("'a{number}',")).collect::<String>();
+    for (key, count) in [("commands.allow", 100_000), ("workspace.hide", 10_001), ("network.allow", 10_001)] {
+        let policy = lab.policy(&format!("{key} = [{}]", list(count)));
+        lab.pinfold(&["run", "--policy", &policy, "--", "true"]).fails(125, "the limit is 10000");
+    }
+    let tasks = |count: usize| {
+        (0..count).map(|number| format!("[[task]]\nid = 'a{number}'\nneeds = ['x']\n")).collect::<String>()
+    };
+    lab.write("../tasks.toml", &tasks(10_001));
+    lab.pinfold(&["batch", "../tasks.toml"]).fails(125, "10001 tasks, and the limit is 10000");
+    lab.write("../tasks.toml", &format!("defaults.goal = '{}'\n{}", "x".repeat(100_000), tasks(1000)));
+    lab.pinfold(&["batch", "../tasks.toml"]).fails(125, "more than 64");
+
+    lab.write("../task.toml", "[[task]]\nid = 'a'\ndir = 'source'\nfeatures = 'list.json'");
+    lab.host("truncate -s 17M list.json");
+    lab.pinfold(&["start", "--task", "../task.toml"]).fails(125, "larger than 16");
+    lab.policy("secrets.TOKEN = { file = '/dev/zero', hosts = ['example.com'] }");
+    for command in ["policy check /dev/zero", "batch /dev/zero", "start --policy ../policy.toml"] {
+        // The limit on memory keeps a regression from using it all.
+        lab.try_host(&format!("ulimit -v 2000000; $PINFOLD {command}")).fails(125, "larger than 1");
+    }
+}
