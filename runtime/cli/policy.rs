@@ -7,10 +7,11 @@ use serde::Serialize;
 use super::output::{Out, one_line};
 use super::{Context, DECLINED};
 use crate::error::{Error, Result};
-use crate::policy::{self, Ceiling, Decision, Notes, Policy};
+use crate::policy::{self, Ceiling, Decision, Notes, Policy, Surroundings};
 use crate::session::{self, Explanation};
 use crate::text::name_of;
 use crate::text::{Text, command_line, count};
+use crate::workspace::Source;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -88,9 +89,10 @@ pub fn policy(context: &Context, args: Args) -> Result<u8> {
 /// The policy is checked by itself, so that the result is the same on any machine's ceiling.
 fn check(context: &Context, (policy, notes): (Policy, Notes)) -> Result<u8> {
     let explainer = context.home.explainer(&Policy { filesystem: Default::default(), ..policy.clone() })?;
-    let warnings = policy::warnings(&policy, |program| {
-        Policy::is_built_in(&policy.name) || explainer.find(&program.into()).is_some()
-    });
+    let is_installed = |program: &str| Policy::is_built_in(&policy.name) || explainer.find(&program.into()).is_some();
+    let source = Source::of(".".as_ref()).ok().map(|source| source.root).filter(|root| root.parent().is_some());
+    let warnings =
+        policy::warnings(&policy, &notes, &Surroundings { is_installed: &is_installed, source: source.as_deref() });
     let tried = notes.examples.into_iter().map(|example| {
         let argv: Vec<_> = example.argv.iter().map(|word| Text::from(word.as_str())).collect();
         Tried {

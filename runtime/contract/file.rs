@@ -92,7 +92,12 @@ fn resolve(mut task: Contract, folder: &Path) -> Result<Contract, String> {
     {
         *pattern = policy::pattern(pattern)?;
     }
-    task.harness.iter().try_for_each(|pattern| policy::pattern(pattern.trim_start_matches('!')).map(drop))?;
+    for written in &mut task.harness {
+        *written = match written.strip_prefix('!') {
+            Some(rest) => format!("!{}", policy::pattern(rest)?),
+            None => policy::pattern(written)?,
+        };
+    }
     if task
         .features
         .iter()

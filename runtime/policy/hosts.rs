@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 /// The ports of a rule that names none.
 const WEB_PORTS: [u16; 2] = [80, 443];
+/// Of a name in the DNS.
+const MOST_LABELS: usize = 127;
 
 /// Loopback, private, link-local (where cloud metadata is), shared, reserved and multicast.
 const NOT_PUBLIC_V4: [&str; 14] = [
@@ -160,6 +162,20 @@ impl HostRule {
             && (self.ports == Ports::All
                 || self.ports == other.ports
                 || matches!(other.ports, Ports::One(port) if self.has_port(port)))
+    }
+
+    /// Its hosts without the port, and then each wider set of hosts that a rule could name.
+    pub(super) fn widenings(&self) -> Vec<String> {
+        match &self.hosts {
+            Hosts::Any => vec!["*".into()],
+            Hosts::Range(range) => {
+                std::iter::successors(Some(range.trunc()), IpNet::supernet).map(|range| range.to_string()).collect()
+            }
+            Hosts::Named(name) | Hosts::Beneath(name) => {
+                let suffixes = name.rmatch_indices('.').take(MOST_LABELS).map(|(at, _)| &name[at..]);
+                [name.as_str()].into_iter().chain(suffixes).chain(["*"]).map(String::from).collect()
+            }
+        }
     }
 
     fn has_port(&self, port: u16) -> bool {

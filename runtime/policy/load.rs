@@ -1,5 +1,6 @@
 //! Finds a policy or a ceiling, and the policies that it extends.
 
+use std::collections::HashSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -33,6 +34,8 @@ pub struct Notes {
     pub origins: Origins,
     /// Of the file itself, not of those that it extends.
     pub examples: Vec<Example>,
+    /// The texts of the inherited `deny` and `ask` rules that the file itself took away or made milder.
+    pub lifted: HashSet<String>,
 }
 
 impl Policy {
@@ -151,9 +154,21 @@ fn load(reference: &str, folder: &Path, chain: &mut Vec<PathBuf>, mut notes: Opt
         None if reference == "minimal" => Policy::default(),
         None => load("default", folder, chain, notes.as_deref_mut())?,
     };
-    notes.map(|notes| notes.add(&file, &document)).transpose()?;
+    let Some(notes) = notes else {
+        policy.add(file, &document, folder)?;
+        return Ok(Policy { name, ..policy });
+    };
+    notes.add(&file, &document)?;
+    let inherited = policy.commands.clone();
     policy.add(file, &document, folder)?;
+    notes.lifted = withdrawn(&inherited.deny, &policy.commands.deny);
+    notes.lifted.extend(withdrawn(&inherited.ask, &policy.commands.ask));
     Ok(Policy { name, ..policy })
+}
+
+fn withdrawn(before: &[Rule], after: &[Rule]) -> HashSet<String> {
+    let kept: HashSet<_> = after.iter().map(Rule::text).collect();
+    before.iter().map(Rule::text).filter(|text| !kept.contains(text)).map(String::from).collect()
 }
 
 pub fn read(path: &Path) -> std::io::Result<String> {

@@ -28,7 +28,7 @@ pub(crate) use document::{At, Document};
 pub use file::schema;
 pub(crate) use fold::pattern;
 pub use hosts::{Endpoint, HostRule, is_public};
-pub use lint::warnings;
+pub use lint::{Surroundings, warnings};
 pub use listing::listing;
 pub use load::Notes;
 pub(crate) use load::read as read_file;

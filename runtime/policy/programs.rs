@@ -15,6 +15,7 @@ pub struct Programs {
     pub toolboxes: Vec<String>,
     interpreters: Vec<String>,
     pub shells: Vec<String>,
+    colon_tasks: Vec<String>,
     pub version_folders: Vec<String>,
     program: BTreeMap<String, Syntax>,
     pub(super) helpers: Vec<Helpers>,
@@ -67,6 +68,12 @@ impl Programs {
         let groups = self.downloads.iter().filter(|group| group.codes.contains(&code));
         let mut commands = groups.flat_map(|group| &group.commands);
         commands.any(|text| Rule::new(text, String::new(), None).is_ok_and(|rule| program.is_counted_by(&rule)))
+    }
+
+    /// Whether a rule with these words is about tasks whose names have colons, such as `npm run test:unit`.
+    pub(super) fn has_colon_tasks(&self, words: &[String]) -> bool {
+        let before_last = words[..words.len().saturating_sub(1)].join(" ") + " ";
+        self.colon_tasks.iter().any(|runner| glob_matches(&format!("{runner} *"), &before_last))
     }
 
     pub fn has_helpers(&self, name: &str) -> bool {

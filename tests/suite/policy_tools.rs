@@ -80,3 +80,35 @@ fn the_schema_names_every_table() {
         assert_eq!(schema["additionalProperties"], false);
     });
 }
+
+#[test]
+fn check_gives_the_right_form_of_what_would_do_nothing_and_is_quiet_about_what_works() {
+    let lab = crate::lab::own_lab();
+    lab.host("mkdir usr");
+    let warnings =
+        |text: &str| lab.pinfold(&["policy", "check", "--json", &lab.policy(text)]).json()["warnings"].clone();
+    for (text, said) in [
+        ("commands.deny = ['git commit:*']", "write \"git commit\""),
+        ("commands.deny = ['curl:*']", "write \"curl\""),
+        ("commands.ask = ['Bash(git tag:*)']", "as \"git tag\""),
+        ("commands.deny = ['git {tag,commit}']", "a rule for each"),
+        ("commands.deny = ['rm -rf ~']", "expanded"),
+        ("commands.allow = ['git -C . push origin']", "can never decide"),
+        ("budget.commands = { 'git commit:*' = 1 }", "write \"git commit\""),
+        ("workspace.hide = ['/etc/x']", "write \"./etc/x\""),
+        ("workspace.protect = ['~/.ssh']", "outside the source"),
+        (r"workspace.hide = ['config\keys']", "write \"config/keys\""),
+        (r"workspace.hide = ['.*\.pem']", "regular expression"),
+        ("env.pass = ['$REGION']", "write \"REGION\""),
+        ("network.allow = ['a.example.com', '*.example.com']", "\"a.example.com\" adds nothing"),
+        ("network.allow = ['10.0.0.0/8', '10.1.2.3:443']", "\"10.1.2.3:443\" adds nothing"),
+    ] {
+        let warnings = warnings(text);
+        assert!(warnings[0].as_str().is_some_and(|warning| warning.contains(said)), "{text}: {warnings}");
+    }
+    let in_source =
+        format!("workspace.hide = ['./etc/x', '/tmp/', '/usr/x', '/data-x/', '{}/x']", lab.source().display());
+    for text in ["commands.allow = ['git push']", "commands.deny = ['*rake db:*']", &in_source] {
+        assert_eq!(warnings(text), serde_json::json!([]), "{text}");
+    }
+}

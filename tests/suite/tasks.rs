@@ -367,3 +367,12 @@ fn going_back_restarts_the_services_and_names_the_other_jobs() {
         assert_eq!(served(), "1");
     });
 }
+
+#[test]
+fn a_harness_pattern_may_begin_at_the_current_folder() {
+    as_each_user(|lab| {
+        let session = start(lab, &format!("harness = ['./src/driver', '!./Makefile']\n{UNIT}"));
+        session.sh("echo 42 >src/answer; touch src/driver Makefile").ok();
+        assert_eq!(verify(&session)["harness"], json!(["src/driver"]));
+    });
+}
