@@ -1,6 +1,6 @@
 //! `apply`.
 
-use crate::lab::{CONTENT, EVERYTHING, Ran, as_each_user, in_each_view};
+use crate::lab::{CONTENT, EVERYTHING, Lab, Ran, Session, as_each_user, in_each_view};
 
 #[test]
 fn the_source_becomes_what_the_session_made() {
@@ -240,5 +240,70 @@ fn work_that_a_crash_interrupted_is_applied_too() {
         call.wait().unwrap();
         session.ask("apply", &[]).ok();
         assert_eq!(lab.host("cat kept"), "work");
+    });
+}
+
+/// Runs `script` on the host, in a mount namespace of the test's own. The source has a mount at `disk`, and
+/// `../bound` is mounted on `conf`.
+fn with_mounts(lab: &Lab, script: &str) -> Ran {
+    let mounts = "mount --bind ../disk disk; mount --bind ../bound conf";
+    Ran::of(lab.command("unshare").args(["-Urm", "sh", "-ec", &format!("{mounts}\n{script}")]).spawn().unwrap())
+}
+
+fn start_before_mounts(lab: &Lab) -> Session<'_> {
+    lab.host(
+        "mkdir -p disk/gone z; echo old | tee a conf disk/f disk/gone/f z/f; cp -a disk ../disk; cp conf ../bound",
+    );
+    lab.start("")
+}
+
+#[test]
+fn files_on_a_mount_inside_the_source_are_applied() {
+    as_each_user(|lab| {
+        let session = start_before_mounts(lab);
+        session.sh("rm -r disk/gone; mkdir disk/made; echo newer | tee a conf disk/f disk/made/f; chmod +x conf").ok();
+        let inside = session.sh(CONTENT).ok();
+        session.ask("stop", &[]).ok();
+        assert_eq!(with_mounts(lab, &format!("$PINFOLD apply {} >/dev/null; {CONTENT}", session.name)).ok(), inside);
+        assert_eq!(lab.host("cat ../bound ../disk/f"), "newer\nnewer");
+    });
+}
+
+#[test]
+fn an_apply_that_fails_part_way_is_taken_back_on_every_mount() {
+    as_each_user(|lab| {
+        let session = start_before_mounts(lab);
+        session.sh("rm -r disk/gone; echo n | tee a conf disk/f disk/new; head -c 1M /dev/urandom >z/f").ok();
+        session.ask("stop", &[]).ok();
+        // The last file is a mount too, on a disk that is too small for it.
+        let small =
+            "mkdir ../small; mount -t tmpfs -o size=64k none ../small; cp z/f ../small; mount --bind ../small/f z/f";
+        let script = format!(
+            "{small}; ({CONTENT}) >../before; ! $PINFOLD apply {}; ({CONTENT}) | diff ../before -",
+            session.name
+        );
+        with_mounts(lab, &script).fails(0, "z/f: No space left");
+
+        let remover = lab.start("");
+        remover.sh("rm conf").ok();
+        remover.ask("stop", &[]).ok();
+        with_mounts(lab, &format!("$PINFOLD apply {}", remover.name)).fails(125, "conf: it is a mount point");
+    });
+}
+
+#[test]
+fn a_folder_is_removed_from_a_source_that_is_on_an_overlay() {
+    as_each_user(|lab| {
+        lab.host("mkdir -p gone/deep; touch gone/deep/f kept; cp -a . ../lower");
+        let session = lab.start("");
+        session.sh("rm -r gone").ok();
+        session.ask("stop", &[]).ok();
+        let script = format!(
+            "cd ..; mkdir layers; mount -t tmpfs none layers; mkdir layers/upper layers/work
+             mount -t overlay -o lowerdir=lower,upperdir=layers/upper,workdir=layers/work,userxattr none source
+             $PINFOLD apply {} >/dev/null; ls -A source",
+            session.name
+        );
+        assert_eq!(Ran::of(lab.command("unshare").args(["-Urm", "sh", "-ec", &script]).spawn().unwrap()).ok(), "kept");
     });
 }

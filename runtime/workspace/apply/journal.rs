@@ -9,11 +9,14 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Gid, Mode, Stat, StatxFlags, Uid, renameat};
+use rustix::fs::{AtFlags, Gid, Mode, Stat, Uid, renameat};
+use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::target::{SourceTarget, Stamp};
+use super::in_place;
+use super::staging::{self, Plan, Route};
+use super::target::{SourceTarget, Stamp, changed};
 use crate::store::merge::{Edit, Present};
 use crate::store::{Contents, Id, Kind, copy_and_hash};
 use crate::sys::fs;
@@ -35,15 +38,26 @@ pub struct Journal {
 struct Places {
     source: Text,
     staging: Text,
+    /// The staging folders of mounts inside the source.
+    #[serde(default)]
+    on_mounts: Vec<Text>,
 }
 
-#[derive(Serialize, Deserialize)]
+impl Places {
+    fn stagings(&self) -> impl Iterator<Item = &Path> {
+        [&self.staging].into_iter().chain(&self.on_mounts).map(Text::as_path)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
 struct Move {
     path: Text,
     old: Option<Stamp>,
     new: Option<Stamp>,
     /// For a folder that stays: its mode before and after.
     modes: Option<(u32, u32)>,
+    #[serde(default)]
+    route: Route,
 }
 
 impl Journal {
@@ -78,35 +92,34 @@ impl Journal {
         receipt: &impl Serialize,
     ) -> io::Result<()> {
         std::fs::create_dir(&self.folder)?;
-        let staging_path = self.staging_for(target)?;
-        self.save("places", &Places { source: target.path.as_path().into(), staging: staging_path.as_path().into() })?;
-        rustix::fs::mkdir(&staging_path, Mode::RWXU)?;
-        let staging = fs::open_trusted_folder(&staging_path)?;
-        let syncs_each = edits.len() <= MOST_SYNCED_SINGLY;
-        let (seen, root) = (&*target.seen.borrow(), rustix::fs::fstat(&target.root)?);
-        let moves = Workers::new().map(edits.iter().enumerate().collect(), |(index, edit)| {
-            let mut owners = edit.path.as_path().ancestors().filter_map(|path| seen.get(&Text::from(path)));
-            stage(
-                staging.as_fd(),
-                contents,
-                index,
-                edit,
-                seen.get(&edit.path),
-                owners.next().unwrap_or(&root),
-                syncs_each,
-            )
-        })?;
-        if syncs_each {
-            rustix::fs::fsync(&staging)?
-        } else {
-            rustix::fs::syncfs(&staging)?
+        let Plan { folders, routes } = staging::plan(&self.folder, target, edits)?;
+        let mut paths = folders.iter().map(|path| Text::from(path.as_path()));
+        let (source, staging) = (target.path.as_path().into(), paths.next().unwrap_or_default());
+        self.save("places", &Places { source, staging, on_mounts: paths.collect() })?;
+        let mut stagings = Vec::new();
+        for path in &folders {
+            rustix::fs::mkdir(path, Mode::RWXU)?;
+            stagings.push(fs::open_trusted_folder(path)?);
         }
+        let syncs_each = edits.len() <= MOST_SYNCED_SINGLY;
+        let (source, seen, root) = (target.root.as_fd(), &*target.seen.borrow(), rustix::fs::fstat(&target.root)?);
+        let moves = Workers::new().map(edits.iter().zip(routes).enumerate().collect(), |(index, (edit, route))| {
+            let staging = stagings[route.staging].as_fd();
+            if route.in_place {
+                in_place::save(source, &edit.path, staging, index)?;
+            }
+            let mut owners = edit.path.as_path().ancestors().filter_map(|path| seen.get(&Text::from(path)));
+            let owner = owners.next().unwrap_or(&root);
+            let staged = stage(staging, contents, index, edit, seen.get(&edit.path), owner, syncs_each)?;
+            Ok(Move { route, ..staged })
+        })?;
+        stagings.iter().try_for_each(if syncs_each { rustix::fs::fsync } else { rustix::fs::syncfs })?;
         self.save("receipt", receipt)?;
         self.save("moves", &moves)?;
 
         let commit = || {
             let made = moves.iter().enumerate().try_for_each(|(index, one)| {
-                one.make(target.root.as_fd(), staging.as_fd(), index)
+                one.make(source, stagings[one.route.staging].as_fd(), index)
                     .map_err(|error| io::Error::other(format!("{}: {error}", one.path)))
             });
             let synced = made.and_then(|()| match syncs_each {
@@ -114,11 +127,12 @@ impl Journal {
                     .iter()
                     .filter_map(|one| fs::open_folder(&target.root, &one.path.parent()).ok())
                     .try_for_each(|folder| File::from(folder).sync_all()),
-                false => Ok(rustix::fs::syncfs(&staging)?),
+                false => Ok(stagings.iter().try_for_each(rustix::fs::syncfs)?),
             });
             synced.and_then(|()| self.save("done", &())).or_else(|error| self.take_back().and(Err(error)))
         };
-        self.out_of_reach_of_signals(&[target.root.as_fd(), staging.as_fd()], commit)
+        let needed: Vec<_> = stagings.iter().map(AsFd::as_fd).chain([source]).collect();
+        self.out_of_reach_of_signals(&needed, commit)
     }
 
     /// If the last write was cut short, puts the source back as it was. If it was complete, returns its receipt.
@@ -131,7 +145,7 @@ impl Journal {
         let places: Option<Places> = self.load("places")?;
         // First, or a later recovery would take the missing staging folder for edits that were made.
         fs::remove_path(&self.folder.join("moves"))?;
-        places.iter().try_for_each(|places| fs::remove_path(places.staging.as_path()))?;
+        places.iter().flat_map(Places::stagings).try_for_each(fs::remove_path)?;
         fs::remove_path(&self.folder)
     }
 
@@ -140,16 +154,19 @@ impl Journal {
             return Ok(());
         };
         let Ok(root) = fs::open_trusted_folder(places.source.as_path()) else { return Ok(()) };
-        let staging = match fs::open_trusted_folder(places.staging.as_path()) {
-            Err(error) if fs::is_gone(&error) => return Ok(()),
-            staging => staging?,
-        };
-        moves
-            .iter()
-            .enumerate()
-            .rev()
-            .try_for_each(|(index, one)| one.take_back(root.as_fd(), staging.as_fd(), index))?;
-        Ok(rustix::fs::syncfs(root)?)
+        let mut stagings = Vec::new();
+        for path in places.stagings() {
+            stagings.push(match fs::open_trusted_folder(path) {
+                Err(error) if fs::is_gone(&error) => None,
+                staging => Some(staging?),
+            });
+        }
+        for (index, one) in moves.iter().enumerate().rev() {
+            if let Some(Some(staging)) = stagings.get(one.route.staging) {
+                one.take_back(root.as_fd(), staging.as_fd(), index)?;
+            }
+        }
+        Ok(stagings.iter().flatten().try_for_each(rustix::fs::syncfs)?)
     }
 
     /// Runs `commit` in a process of its own, so that killing this one does not leave the source half done.
@@ -176,19 +193,6 @@ impl Journal {
             true => Ok(()),
             false => Err(io::Error::other(if message.is_empty() { "it was killed" } else { &message })),
         }
-    }
-
-    /// A rename can't cross mounts. The state folder is best, since nothing shows in the source meanwhile.
-    fn staging_for(&self, target: &SourceTarget) -> io::Result<PathBuf> {
-        let mount = |path: &Path| {
-            rustix::fs::statx(rustix::fs::CWD, path, AtFlags::empty(), StatxFlags::MNT_ID)
-                .map(|found| found.stx_mnt_id)
-                .ok()
-        };
-        let candidates = [self.folder.clone(), target.path.join(".git")];
-        let parent =
-            candidates.iter().find(|path| path.is_dir() && !path.is_symlink() && mount(path) == mount(&target.path));
-        Ok(parent.unwrap_or(&target.path).join(format!(".pinfold-apply-{}", fs::random_hex(8)?)))
     }
 
     fn save(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
@@ -222,13 +226,13 @@ fn stage(
 ) -> io::Result<Move> {
     let (path, name) = (edit.path.clone(), format!("new-{index}"));
     let old = old.filter(|_| edit.before.is_some()).map(Stamp::of);
-    let Some(entry) = &edit.after else { return Ok(Move { path, old, new: None, modes: None }) };
+    let Some(entry) = &edit.after else { return Ok(Move { path, old, ..Move::default() }) };
     match &entry.kind {
         Kind::Folder(_) => {
             // Its owner must be able to put things in it.
             let mode = entry.mode & 0o777 | 0o700;
             if let Some(Present::Folder { mode: before }) = edit.before {
-                return Ok(Move { path, old: None, new: None, modes: Some((before, before & !0o777 | mode)) });
+                return Ok(Move { path, modes: Some((before, before & !0o777 | mode)), ..Move::default() });
             }
             rustix::fs::mkdirat(staging, &name, Mode::RWXU)?;
             rustix::fs::chmodat(staging, &name, Mode::from(mode), AtFlags::empty())?;
@@ -248,7 +252,7 @@ fn stage(
     // Only root can give a file away, but anyone can keep its group.
     let uid = rustix::process::geteuid().is_root().then(|| Uid::from_raw(owner.st_uid));
     let _ = rustix::fs::chownat(staging, &name, uid, Some(Gid::from_raw(owner.st_gid)), AtFlags::SYMLINK_NOFOLLOW);
-    Ok(Move { path, old, new: stamp(staging, name.as_bytes())?, modes: None })
+    Ok(Move { path, old, new: stamp(staging, name.as_bytes())?, ..Move::default() })
 }
 
 fn stamp(folder: impl AsFd, name: &[u8]) -> io::Result<Option<Stamp>> {
@@ -261,18 +265,37 @@ fn is_as_expected(folder: BorrowedFd, name: &[u8], expected: Option<Stamp>) -> i
         && (!expected.is_some_and(Stamp::is_folder) || fs::list(fs::open_folder(folder, name)?)?.is_empty()))
 }
 
+/// An overlay, such as a container's own file system, can't rename a folder of its lower layer.
+fn move_empty_folder(parent: BorrowedFd, name: &[u8], staging: BorrowedFd, new_name: &str) -> io::Result<()> {
+    let stat = fs::stat(parent, name)?.ok_or_else(changed)?;
+    rustix::fs::mkdirat(staging, new_name, Mode::RWXU)?;
+    // As for a staged file, the owner is kept where that is allowed.
+    let (uid, gid) = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
+    let _ = rustix::fs::chownat(staging, new_name, Some(uid), Some(gid), AtFlags::empty());
+    rustix::fs::chmodat(staging, new_name, Mode::from(stat.st_mode & 0o7777), AtFlags::empty())?;
+    Ok(rustix::fs::unlinkat(parent, name, AtFlags::REMOVEDIR)?)
+}
+
 impl Move {
     fn make(&self, root: BorrowedFd, staging: BorrowedFd, index: usize) -> io::Result<()> {
         let (parent, name) = (fs::open_folder(root, &self.path.parent())?, self.path.file_name());
         if let Some((_, mode)) = self.modes {
             return Ok(rustix::fs::fchmod(fs::open_folder(parent, name)?, Mode::from(mode))?);
         }
-        let changed = || io::Error::other("it changed while it was being applied; try again");
+        if self.route.in_place {
+            return in_place::make(root, &self.path, self.old, staging, index);
+        }
         // Checked once it is out of the way, where nobody can change it any more.
         if self.old.is_some() {
             let old = format!("old-{index}");
-            renameat(&parent, name, staging, &old)?;
-            is_as_expected(staging, old.as_bytes(), self.old)?.then_some(()).ok_or_else(changed)?;
+            match renameat(&parent, name, staging, &old) {
+                Ok(()) if is_as_expected(staging, old.as_bytes(), self.old)? => {}
+                Ok(()) => return Err(changed()),
+                Err(Errno::XDEV) if self.old.is_some_and(Stamp::is_folder) => {
+                    move_empty_folder(parent.as_fd(), name, staging, &old)?
+                }
+                Err(errno) => return Err(errno.into()),
+            }
         }
         if self.new.is_some() {
             is_as_expected(parent.as_fd(), name, None)?.then_some(()).ok_or_else(changed)?;
@@ -286,8 +309,8 @@ impl Move {
     fn take_back(&self, root: BorrowedFd, staging: BorrowedFd, index: usize) -> io::Result<()> {
         let (old, new, name) = (format!("old-{index}"), format!("new-{index}"), self.path.file_name());
         let has_old = stamp(staging, old.as_bytes())?.is_some();
-        let keep_in = |folder: BorrowedFd| {
-            let kept = [name, format!(".before-apply-{}", fs::random_hex(2)?).as_bytes()].concat();
+        let kept = &[name, format!(".before-apply-{}", fs::random_hex(2)?).as_bytes()].concat()[..];
+        let keep_in = |folder: BorrowedFd| -> io::Result<()> {
             if has_old && !self.old.is_some_and(Stamp::is_folder) {
                 Ok(renameat(staging, &old, folder, kept)?)
             } else {
@@ -295,12 +318,19 @@ impl Move {
             }
         };
         let parent = match fs::open_folder(root, &self.path.parent()) {
+            // The staging folder of a mount is in a folder of the source, on that mount.
+            Err(error) if fs::is_gone(&error) && self.route.staging > 0 => {
+                return keep_in(fs::open_trusted_folder(&fs::fd_path(staging).join(".."))?.as_fd());
+            }
             Err(error) if fs::is_gone(&error) => return keep_in(root),
             parent => parent?,
         };
         if let Some((mode, _)) = self.modes {
             return fs::open_folder(parent, name)
                 .map_or(Ok(()), |folder| Ok(rustix::fs::fchmod(folder, Mode::from(mode))?));
+        }
+        if self.route.in_place {
+            return in_place::take_back(parent.as_fd(), name, kept, staging, index);
         }
         if self.new.is_some()
             && stamp(staging, new.as_bytes())?.is_none()

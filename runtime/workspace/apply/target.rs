@@ -29,6 +29,11 @@ impl Stamp {
     }
 }
 
+/// For a path that is no longer as its [`Stamp`] says.
+pub(super) fn changed() -> io::Error {
+    io::Error::other("it changed while it was being applied; try again")
+}
+
 pub struct SourceTarget {
     pub(super) path: PathBuf,
     pub(super) root: OwnedFd,
