@@ -4,10 +4,12 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use futures_util::{Stream, StreamExt};
+use hyper::StatusCode;
 use hyper::body::Bytes;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::api::{AttachParams, DeleteParams, ListParams, PostParams};
+use kube::client::UpgradeConnectionError;
 use kube::config::KubeConfigOptions;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -19,6 +21,8 @@ use crate::error::{Context, Error, Result};
 /// For an API server that does not answer, and for a pod to go.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 const FOR_AN_ANSWER: Duration = Duration::from_secs(30);
+/// At the start, a server that can't be reached is more likely a mistake in the kubeconfig than an outage.
+const FOR_A_FIRST_CONNECTION: Duration = Duration::from_secs(2);
 const JOB_NAME: &str = "batch.kubernetes.io/job-name";
 const BUFFER: usize = 256 << 10;
 
@@ -28,6 +32,12 @@ pub struct Api {
     jobs: kube::Api<Job>,
     pods: kube::Api<Pod>,
     events: kube::Api<Event>,
+}
+
+pub enum Creation {
+    Made(Box<Job>),
+    /// With the cluster's reason. It may take the Job later.
+    NoRoom(String),
 }
 
 /// Why an `exec` failed.
@@ -67,8 +77,8 @@ impl Api {
             events: kube::Api::namespaced(client, &namespace),
         };
         let own = ListParams::default().labels(&format!("{OWNER}={owner}"));
-        let jobs = api.ask("list Jobs", Duration::ZERO, || api.jobs.list_metadata(&own)).await?;
-        let pods = api.ask("list pods", Duration::ZERO, || api.pods.list_metadata(&own)).await?;
+        let jobs = api.ask("list Jobs", FOR_A_FIRST_CONNECTION, || api.jobs.list_metadata(&own)).await?;
+        let pods = api.ask("list pods", FOR_A_FIRST_CONNECTION, || api.pods.list_metadata(&own)).await?;
         let of_pods = pods.into_iter().filter_map(|pod| pod.metadata.labels?.remove(JOB_NAME));
         Ok((api, jobs.into_iter().filter_map(|job| job.metadata.name).chain(of_pods).collect()))
     }
@@ -77,13 +87,19 @@ impl Api {
         self.ask("read a Job", PATIENCE, || self.jobs.get_opt(name)).await
     }
 
-    pub async fn create(&self, name: &str, job: serde_json::Value) -> Result<Job> {
-        let job = serde_json::from_value(job).context("cannot describe the Job")?;
+    pub async fn create(&self, name: &str, job: &Job) -> Result<Creation> {
         self.ask("make a Job", PATIENCE, || async {
-            match self.jobs.create(&PostParams::default(), &job).await {
-                // The answer to an earlier try was lost.
-                Err(kube::Error::Api(status)) if status.code == 409 => self.jobs.get(name).await,
-                made => made,
+            match self.jobs.create(&PostParams::default(), job).await {
+                Ok(made) => Ok(Creation::Made(made.into())),
+                // The answer to an earlier try was lost, or an earlier Job of that name has not gone yet.
+                Err(kube::Error::Api(status)) if status.is_already_exists() => match self.jobs.get_opt(name).await? {
+                    Some(made) if made.metadata.deletion_timestamp.is_none() => Ok(Creation::Made(made.into())),
+                    _ => Ok(Creation::NoRoom(status.message)),
+                },
+                Err(kube::Error::Api(status)) if is_short_of_quota(&status.message) => {
+                    Ok(Creation::NoRoom(status.message))
+                }
+                Err(error) => Err(error),
             }
         })
         .await
@@ -132,7 +148,7 @@ impl Api {
         let refusals = ListParams::default().fields(&format!("involvedObject.uid={uid},reason=FailedCreate"));
         let last = self.ask("list events", PATIENCE, || self.events.list(&refusals)).await?.into_iter().next_back();
         Ok(match last.map(|event| said(&event.reason, &event.message)) {
-            Some(reason) if reason.contains("exceeded quota") => Phase::Crowded(reason),
+            Some(reason) if is_short_of_quota(&reason) => Phase::Crowded(reason),
             Some(reason) if reason.contains("forbidden") || reason.contains("denied") => Phase::Refused(reason),
             reason => Phase::Pending(reason),
         })
@@ -149,9 +165,11 @@ impl Api {
         let how = AttachParams::default().container(SUPERVISOR).stdin(true);
         let how = how.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER);
         let started = tokio::time::timeout(FOR_AN_ANSWER, self.pods.exec(pod, ["pinfold", WORKER, verb], &how)).await;
-        let mut process = started.map_err(broken)?.map_err(|error| match error.to_string() {
-            said if said.contains("403") => Failure::Own(self.refusal("exec in a pod", &said)),
-            said => Failure::Broken(said),
+        let mut process = started.map_err(broken)?.map_err(|error| match error {
+            kube::Error::UpgradeConnection(UpgradeConnectionError::ProtocolSwitch(StatusCode::FORBIDDEN)) => {
+                Failure::Own(self.refusal("exec in a pod", &error.to_string()))
+            }
+            error => broken(error),
         })?;
         let streams = process.stdin().zip(process.stdout()).zip(process.stderr().zip(process.take_status()));
         let ((mut stdin, mut stdout), (stderr, status)) = streams.ok_or_else(|| broken("there are no streams"))?;
@@ -185,25 +203,23 @@ impl Api {
         }
     }
 
-    /// Tries again for `patience` unless the answer is a plain no.
+    /// Tries again unless the answer is a plain no: for `to_connect` while the server can't be reached, and for
+    /// [`PATIENCE`] while it is busy or failing.
     async fn ask<T, F: Future<Output = kube::Result<T>>>(
         &self,
         act: &str,
-        patience: Duration,
+        to_connect: Duration,
         request: impl Fn() -> F,
     ) -> Result<T> {
         let began = Instant::now();
         loop {
-            let cause = match tokio::time::timeout(FOR_AN_ANSWER, request()).await {
+            let (cause, patience) = match tokio::time::timeout(FOR_AN_ANSWER, request()).await {
                 Ok(Ok(answer)) => return Ok(answer),
-                Ok(Err(kube::Error::Api(status)))
-                    if status.code < 500 && status.code != 429 && !status.message.contains("exceeded quota") =>
-                {
-                    return Err(self.refusal(act, &status.message));
-                }
-                Ok(Err(kube::Error::Api(status))) => status.message,
-                Ok(Err(error)) => crate::error::with_cause(&error),
-                Err(_) => "there was no answer".into(),
+                Ok(Err(kube::Error::Api(status))) if is_temporary(status.code) => (status.message, PATIENCE),
+                Ok(Err(kube::Error::Api(status))) => return Err(self.refusal(act, &status.message)),
+                Ok(Err(error)) => (crate::error::with_cause(&error), to_connect),
+                // The client library waits out a `Retry-After` by itself, which can take this long.
+                Err(_) => ("there was no answer".into(), PATIENCE),
             };
             if began.elapsed() >= patience {
                 return Err(Error::new(format!("cannot {act} in {}: {cause}", self.name)));
@@ -215,6 +231,16 @@ impl Api {
     fn refusal(&self, act: &str, message: &str) -> Error {
         Error::new(format!("cannot {act} in {}: {message}", self.name))
     }
+}
+
+/// A conflict is a race with another request, such as for a quota's count, which the server leaves its client to retry.
+fn is_temporary(code: u16) -> bool {
+    matches!(code, 408 | 409 | 429 | 500..)
+}
+
+/// Whether a quota is full, or too new to have been counted. Only the message tells these from a lack of rights.
+fn is_short_of_quota(message: &str) -> bool {
+    message.contains("exceeded quota") || message.contains("status unknown for quota")
 }
 
 fn broken(cause: impl ToString) -> Failure {

@@ -7,11 +7,12 @@ mod trip;
 mod worker;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use api::Api;
+use api::{Api, Creation};
+use k8s_openapi::api::batch::v1::Job;
 use trip::{End, Trip};
 pub use worker::{WORKER, work};
 
@@ -94,7 +95,7 @@ impl Cluster {
             Some(job) if is_for_this(&job) => job,
             None if !absence.has_old_leases => {
                 self.fitness().get(&kind).cloned().transpose()?;
-                self.api.create(&name, job::job(&name, &self.owner, &task.id, &identity, &pod)).await?
+                self.create(&name, job::job(&name, &self.owner, &task.id, &identity, &pod), tell).await?
             }
             _ => return Ok(End::Stale),
         };
@@ -108,6 +109,29 @@ impl Cluster {
             _ => {}
         }
         Ok(end)
+    }
+
+    /// Waits for room in the namespace's quota, as a pod does.
+    async fn create(&self, name: &str, job: serde_json::Value, tell: &dyn Fn(&str)) -> Result<Job> {
+        let job = serde_json::from_value(job).context("cannot describe the Job")?;
+        let began = Instant::now();
+        let (mut since, mut has_told) = (began, false);
+        loop {
+            let reason = match self.api.create(name, &job).await? {
+                Creation::Made(job) => return Ok(*job),
+                Creation::NoRoom(reason) => reason,
+            };
+            if self.running.load(Relaxed) > 0 {
+                since = Instant::now();
+            } else if since.elapsed() > self.start_within {
+                return Err(Error::new(format!("there was no room for its Job: {reason}")));
+            }
+            if !has_told {
+                tell("waiting for room in the quota");
+                has_told = true;
+            }
+            api::nap(began).await;
+        }
     }
 
     /// Its leases go back only when nothing in its pod can be using them.

@@ -7,12 +7,15 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 
-use crate::batches::write;
-use crate::lab::{Lab, Ran, as_each_user, eventually, signal};
+use crate::batches::{column, write};
+use crate::lab::{Lab, Ran, as_each_user, eventually, own_lab, signal};
 
 #[derive(Default)]
 struct State {
     job: Option<Value>,
+    /// What the next requests with each method get in place of their answers. Code 0 closes the connection.
+    faults: Vec<(&'static str, (u16, Value))>,
+    is_quota_full: bool,
 }
 
 struct ApiServer(Arc<Mutex<State>>);
@@ -55,11 +58,17 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     reader.read_exact(&mut body)?;
     let words: Vec<_> = head.split([' ', '?']).collect();
     let (code, answer) = state.lock().unwrap().answer(words[0], words[1], &body);
+    if code == 0 {
+        return Ok(());
+    }
     write!(stream, "HTTP/1.1 {code} Mock\r\ncontent-type: application/json\r\nconnection: close\r\n\r\n{answer}")
 }
 
 impl State {
     fn answer(&mut self, method: &str, path: &str, body: &[u8]) -> (u16, Value) {
+        if let Some(next) = self.faults.iter().position(|(other, _)| *other == method) {
+            return self.faults.remove(next).1;
+        }
         let list = |items: Vec<Value>| (200, json!({ "metadata": {}, "items": items }));
         let missing = || status(404, "NotFound", "there is no such Job");
         match method {
@@ -67,6 +76,7 @@ impl State {
             "GET" if path.contains("/jobs/") => self.job.clone().map_or_else(missing, |job| (200, job)),
             "GET" => list(Vec::new()),
             "DELETE" => self.job.take().map_or_else(missing, |job| (200, job)),
+            _ if self.is_quota_full => status(403, "Forbidden", "jobs.batch is forbidden: exceeded quota: room"),
             _ => (201, self.job.insert(serde_json::from_slice(body).unwrap()).clone()),
         }
     }
@@ -76,10 +86,9 @@ fn status(code: u16, reason: &str, message: &str) -> (u16, Value) {
     (code, json!({ "kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": message }))
 }
 
-fn start_batch(lab: &Lab) -> Child {
-    lab.pinfold_command(&["batch", "--json", "../tasks.toml", "--on", "kubernetes", "--image", "worker"])
-        .spawn()
-        .unwrap()
+fn start_batch(lab: &Lab, options: &[&str]) -> Child {
+    let mut command = lab.pinfold_command(&["batch", "--json", "../tasks.toml", "--on", "kubernetes"]);
+    command.args(["--image", "worker"]).args(options).spawn().unwrap()
 }
 
 #[test]
@@ -90,7 +99,7 @@ fn a_session_that_is_in_a_pod_can_be_read_and_not_changed() {
         lab.policy("budget = { calls = 5, counters.pages = 5 }");
         write(lab, "[[task]]\nid = 'away'\npolicy = 'policy.toml'\nrun = 'touch made'");
         let server = ApiServer::start(lab, State::default());
-        let (session, client) = (lab.session("away"), start_batch(lab));
+        let (session, client) = (lab.session("away"), start_batch(lab, &[]));
         eventually("the Job", || server.has_job());
         let sent = lab.trace("away");
         let check = || {
@@ -125,4 +134,49 @@ fn a_session_that_is_in_a_pod_can_be_read_and_not_changed() {
         check();
         session.ask("rm", &["--force"]).ok();
     });
+}
+
+fn lab_with_a_task() -> Lab {
+    let lab = own_lab();
+    lab.write("notes", "first\n");
+    write(&lab, "[[task]]\nid = 'one'\nrun = 'touch made'");
+    lab
+}
+
+#[test]
+fn a_job_is_made_though_the_server_is_busy_or_fails_for_a_while() {
+    let conflict = "Operation cannot be fulfilled on resourcequotas: the object has been modified";
+    let faults = [
+        ("POST", status(409, "Conflict", conflict)),
+        ("POST", status(409, "AlreadyExists", "object is being deleted")),
+        ("POST", status(403, "Forbidden", "jobs.batch is forbidden: status unknown for quota: room")),
+        ("POST", status(408, "Timeout", "the request took too long")),
+        ("POST", status(429, "TooManyRequests", "slow down")),
+        ("POST", status(500, "InternalError", "etcd has a new leader")),
+        ("POST", (0, Value::Null)),
+        ("GET", (502, "a proxy's own page".into())),
+        ("GET", (0, Value::Null)),
+    ];
+    for fault in faults {
+        println!("{fault:?}");
+        let lab = lab_with_a_task();
+        let server = ApiServer::start(&lab, State { faults: vec![fault], ..State::default() });
+        let mut client = start_batch(&lab, &[]);
+        eventually("the Job, or the batch's end", || server.has_job() || client.try_wait().unwrap().is_some());
+        assert!(server.0.lock().unwrap().job.take().is_some(), "{:?}", Ran::of(client));
+        assert!(column(&Ran::of(client).json(), "reasons").to_string().contains("was deleted"));
+    }
+}
+
+#[test]
+fn a_job_waits_for_room_in_the_quota_until_the_start_timeout_and_a_plain_no_is_final() {
+    let lab = lab_with_a_task();
+    let server = ApiServer::start(&lab, State { is_quota_full: true, ..State::default() });
+    let reasons = |options| column(&Ran::of(start_batch(&lab, options)).json(), "reasons").to_string();
+    let said = reasons(&["--start-timeout", "1s"]);
+    assert!(said.contains("there was no room for its Job") && said.contains("exceeded quota: room"), "{said}");
+    assert!(lab.session("one").status()["away"].is_null());
+
+    server.0.lock().unwrap().faults.push(("POST", status(403, "Forbidden", "this user cannot create jobs")));
+    assert!(reasons(&[]).contains("this user cannot create jobs"));
 }
