@@ -14,7 +14,7 @@ use kube::config::KubeConfigOptions;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::job::{OWNER, SUPERVISOR};
-use super::phase::{Phase, said};
+use super::phase::{Loss, Phase, said};
 use super::worker::WORKER;
 use crate::error::{Context, Error, Result};
 
@@ -141,9 +141,9 @@ impl Api {
             .job(name)
             .await?
             .filter(|now| now.metadata.uid == job.metadata.uid && now.metadata.deletion_timestamp.is_none());
-        let Some(now) = now else { return Ok(Phase::Lost(format!("the Job {name} was deleted"))) };
+        let Some(now) = now else { return Ok(Phase::Lost(Loss::gone(format!("the Job {name} was deleted")))) };
         if now.status.is_some_and(|status| status.failed.or(status.succeeded).is_some_and(|pods| pods > 0)) {
-            return Ok(Phase::Lost(format!("the pod of the Job {name} was deleted")));
+            return Ok(Phase::Lost(Loss::gone(format!("the pod of the Job {name} was deleted"))));
         }
         let refusals = ListParams::default().fields(&format!("involvedObject.uid={uid},reason=FailedCreate"));
         let last = self.ask("list events", PATIENCE, || self.events.list(&refusals)).await?.into_iter().next_back();
@@ -185,15 +185,20 @@ impl Api {
         };
         let hear = async {
             let mut piece = vec![0; BUFFER];
-            while let length @ 1.. = stdout.read(&mut piece).await.map_err(broken)? {
-                output(&piece[..length]).map_err(own)?;
+            loop {
+                // A worker is never silent for long, so a proxy has dropped the stream without closing it.
+                let read = tokio::time::timeout(FOR_AN_ANSWER, stdout.read(&mut piece)).await;
+                match read.map_err(|_| broken("the stream went silent"))?.map_err(broken)? {
+                    0 => return Ok(()),
+                    length => output(&piece[..length]).map_err(own)?,
+                }
             }
-            Ok(())
         };
         let (mut errors, mut stderr) = (Vec::new(), stderr.take(BUFFER as u64));
+        let hear_errors = async { stderr.read_to_end(&mut errors).await.map_err(broken) };
         tokio::select! {
             fed = feed => fed,
-            (heard, _) = async { tokio::join!(hear, stderr.read_to_end(&mut errors)) } => heard,
+            heard = async { tokio::try_join!(hear, hear_errors) } => heard.map(drop),
         }?;
         let status = status.await.ok_or_else(|| broken("the stream ended early"))?;
         match String::from_utf8_lossy(&errors).trim().strip_prefix("pinfold: ") {

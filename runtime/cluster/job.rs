@@ -1,5 +1,7 @@
 //! The Job that a task gets.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::worker::WORKER;
@@ -12,6 +14,9 @@ pub const SUPERVISOR: &str = "supervisor";
 pub const OWNER: &str = "pinfold/owner";
 /// The annotation for what a Job was made for.
 pub const IDENTITY: &str = "pinfold/identity";
+
+/// The longest that a pod which is being removed may take to report what it has spent. It ends as soon as it has.
+pub const GRACE: Duration = Duration::from_secs(10);
 
 const USER: u32 = 65_527;
 const MIB: u64 = 1 << 20;
@@ -75,7 +80,7 @@ pub fn pod(image: &str, limits: &Limits, source_bytes: u64) -> Value {
         "restartPolicy": "Never",
         "automountServiceAccountToken": false,
         "enableServiceLinks": false,
-        "terminationGracePeriodSeconds": 1,
+        "terminationGracePeriodSeconds": GRACE.as_secs(),
         "securityContext": {
             "runAsNonRoot": true,
             "runAsUser": USER,

@@ -18,6 +18,7 @@ pub use worker::{WORKER, work};
 
 use crate::contract::Contract;
 use crate::error::{Context, Error, Result};
+use crate::policy::Tool;
 use crate::session::away::Absence;
 use crate::session::{Home, Session};
 use crate::store::Id;
@@ -59,7 +60,7 @@ impl Cluster {
         let owner = format!("{:.16}", Id::of_value(&(home.public_key()?, crate::text::Text::from(home.root()))));
         let (api, left) = runtime.block_on(Api::connect(context, namespace, &owner))?;
         let (left, suffix) = (HashSet::from_iter(left), format!(" in {}", api.name));
-        home.take_back(|holder| holder.strip_suffix(&suffix).is_some_and(|job| !left.contains(job)))?;
+        home.take_back(|holder| holder.strip_suffix(&suffix).is_some_and(|job| !left.contains(job)), telling)?;
         telling(&format!(
             "Jobs in {} outlive this command, and running it again takes them up. To end them: kubectl delete jobs -l {}={owner}",
             api.name,
@@ -87,13 +88,12 @@ impl Cluster {
     async fn send(&self, task: &Contract, absence: &Absence<'_>, tell: &dyn Fn(&str)) -> Result<End> {
         let (name, pod) = (self.job_name(task), job::pod(&self.image, &absence.policy.limits, absence.source_bytes()?));
         let (identity, kind) = (Id::of_value(&(absence.identity(), &pod)).to_string(), Id::of_value(&pod));
-        let is_for_this = |job: &k8s_openapi::api::batch::v1::Job| {
-            job.metadata.annotations.as_ref().and_then(|notes| notes.get(job::IDENTITY)) == Some(&identity)
-        };
+        let is_for_this =
+            |job: &Job| job.metadata.annotations.as_ref().and_then(|notes| notes.get(job::IDENTITY)) == Some(&identity);
         let luggage = absence.luggage()?;
         let job = match self.api.job(&name).await? {
             Some(job) if is_for_this(&job) => job,
-            None if !absence.has_old_leases => {
+            None if !absence.has_old_leases && !absence.has_begun() => {
                 self.fitness().get(&kind).cloned().transpose()?;
                 self.create(&name, job::job(&name, &self.owner, &task.id, &identity, &pod), tell).await?
             }
@@ -135,15 +135,18 @@ impl Cluster {
     }
 
     /// Its leases go back only when nothing in its pod can be using them.
-    fn remove(&self, job: &str, end: &End) -> Result<()> {
-        let holder = self.holder(job);
+    fn delete(&self, job: &str, end: &End) -> Result<()> {
         let must_wait = match end {
             End::Returned(_) => false,
             End::Stale => true,
-            _ => self.home.has_loans(&holder),
+            _ => self.home.has_loans(&self.holder(job)),
         };
-        self.runtime.block_on(self.api.delete(job, must_wait))?;
-        self.home.take_back(|other| other == holder)
+        self.runtime.block_on(self.api.delete(job, must_wait))
+    }
+
+    fn take_back(&self, job: &str) -> Result<()> {
+        let holder = self.holder(job);
+        self.home.take_back(|other| other == holder, self.telling)
     }
 
     fn take_up(&self, job: &str) -> bool {
@@ -165,13 +168,19 @@ impl Elsewhere for Cluster {
         self.take_up(&job);
         let mut lost = 0;
         loop {
+            check_budget(session)?;
             let absence = session.depart(&self.holder(&job), &|pool| tell(&format!("waiting for the pool {pool}")));
             let end = match absence.and_then(|absence| self.runtime.block_on(self.send(task, &absence, tell))) {
                 Ok(end) => end,
                 Err(error) if matches!(self.runtime.block_on(self.api.job(&job)), Ok(None)) => End::Refused(error),
                 Err(error) => return Err(Error::new(format!("{error}; the Job {job} is left for the next run"))),
             };
-            self.remove(&job, &end)?;
+            self.delete(&job, &end)?;
+            // Unlike the sweep after it, this waits for the session's lock, so that no new pod comes before the charge.
+            if let Some(note) = session.take_back_from(&self.holder(&job))? {
+                (self.telling)(&note);
+            }
+            self.take_back(&job)?;
             let reason = match end {
                 End::Returned(ending) => return ending,
                 End::Unfit(error) | End::Refused(error) => return Err(error),
@@ -190,6 +199,21 @@ impl Elsewhere for Cluster {
 
     fn let_go(&self, task: &Contract) -> Result<()> {
         let job = self.job_name(task);
-        if self.take_up(&job) { self.remove(&job, &End::Stale) } else { Ok(()) }
+        if self.take_up(&job) {
+            self.delete(&job, &End::Stale)?;
+            self.take_back(&job)?;
+        }
+        Ok(())
+    }
+}
+
+/// Refuses to start a pod for an agent whose budget earlier pods have spent.
+fn check_budget(session: &Session) -> Result<()> {
+    let (ledger, name) = (session.standing()?.ledger, session.name());
+    match ledger.exhausted_for(Tool::Agent, "") {
+        Some(account) if ledger.spent.of(account) > 0 && session.away().is_none() => Err(Error::declined(format!(
+            "its budget for {account} is spent, so it gets no new pod; `pinfold handoff {name}` says how, and `pinfold extend` adds to it"
+        ))),
+        _ => Ok(()),
     }
 }

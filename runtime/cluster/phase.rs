@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod};
 
 use super::job::SUPERVISOR;
+use crate::session::spending::Spending;
 
 pub enum Phase {
     /// With the cluster's reason, if it gives one.
@@ -12,9 +13,24 @@ pub enum Phase {
     Unpullable(String),
     Running(Running),
     /// Through no fault of the task's.
-    Lost(String),
+    Lost(Loss),
     /// Another pod would do no better.
     Refused(String),
+}
+
+pub struct Loss {
+    pub reason: String,
+    /// The worker's final report, which a pod's status keeps for as long as the pod is listed.
+    pub spending: Option<Spending>,
+    /// Whether the worker is still running, and so may yet report.
+    pub is_stopping: bool,
+}
+
+impl Loss {
+    /// Of a pod that is no longer listed.
+    pub fn gone(reason: String) -> Self {
+        Self { reason, spending: None, is_stopping: false }
+    }
 }
 
 pub struct Running {
@@ -43,18 +59,25 @@ impl Phase {
         let lost = condition("DisruptionTarget", "True")
             .or(has_failed.then(|| said(&status.reason, &status.message)))
             .or(pod.metadata.deletion_timestamp.map(|_| "it was deleted".into()));
-        if let Some(reason) = lost {
-            return Self::Lost(format!("the pod {name} was lost: {reason}"));
-        }
         let end = |one: &ContainerStatus| one.state.as_ref()?.terminated.clone();
+        let is_running = |one: &ContainerStatus| one.state.as_ref().is_some_and(|state| state.running.is_some());
+        let own = containers.iter().find(|one| one.name == SUPERVISOR);
+        let message = own.and_then(end).and_then(|end| end.message);
+        let spending: Option<Spending> = message.and_then(|message| serde_json::from_str(&message).ok());
+        let has_reported = spending.is_some();
+        let loss = |reason| Self::Lost(Loss { reason, spending, is_stopping: own.is_some_and(is_running) });
+        if let Some(reason) = lost {
+            return loss(format!("the pod {name} was lost: {reason}"));
+        }
         let ended = |one: &ContainerStatus, ContainerStateTerminated { exit_code, reason, message, .. }| {
             format!("the pod's container `{}` ended with {exit_code}: {}", one.name, said(&reason, &message))
         };
-        if let Some(own) = containers.iter().find(|one| one.name == SUPERVISOR) {
+        if let Some(own) = own {
             match end(own) {
-                Some(end) if end.exit_code == 0 => return Self::Lost(format!("the pod {name} gave up waiting")),
+                Some(end) if end.exit_code == 0 => return loss(format!("the pod {name} gave up waiting")),
+                Some(_) if has_reported => return loss(format!("the pod {name} was told to stop")),
                 Some(end) if end.exit_code > 128 && end.reason.as_deref() == Some("Error") => {
-                    return Self::Lost(ended(own, end));
+                    return loss(ended(own, end));
                 }
                 Some(end) if end.reason.as_deref() == Some("StartError") => {
                     return Self::Refused(format!(
@@ -63,7 +86,7 @@ impl Phase {
                     ));
                 }
                 Some(end) => return Self::Refused(ended(own, end)),
-                None if own.state.as_ref().is_some_and(|state| state.running.is_some()) => {
+                None if is_running(own) => {
                     let namespace = pod.metadata.namespace.unwrap_or_default();
                     let place = format!("{namespace}/{name}, {} ({})", own.image, own.image_id);
                     let mishap = containers.iter().find_map(|one| Some(ended(one, end(one)?)));

@@ -9,8 +9,9 @@ use k8s_openapi::api::batch::v1::Job;
 
 use super::Cluster;
 use super::api::{Failure, PATIENCE, nap};
+use super::job::GRACE;
 use super::phase::{Phase, Running};
-use super::worker::{Ending, GIVE, Parcel, TAKE, VERSION, WATCH};
+use super::worker::{Ending, GIVE, News, Parcel, TAKE, VERSION, WATCH};
 use crate::error::{Context, Error, Result};
 use crate::session::away::{Absence, Luggage};
 use crate::store::Id;
@@ -21,6 +22,8 @@ const FOR_A_PULL: Duration = Duration::from_secs(20);
 const CEILINGS_EVERY: Duration = Duration::from_millis(500);
 /// A stream to a node that has gone down may never break.
 const LOOK_EVERY: Duration = Duration::from_secs(15);
+/// Of what a pod says in one line.
+const LONGEST_LINE: usize = 16 << 20;
 
 pub enum End {
     Returned(Ending),
@@ -42,6 +45,16 @@ pub struct Trip<'a> {
     pub tell: &'a dyn Fn(&str),
 }
 
+/// How far the exchange with a pod has got, so that a new stream goes on where the last one broke.
+struct Exchange {
+    is_sent: bool,
+    has_ended: bool,
+    /// What has come so far of the pod's result.
+    inbox: std::fs::File,
+    /// When the streams began to fail, unless one has brought something since.
+    broken_since: Option<Instant>,
+}
+
 /// Counts a pod as running until it is dropped.
 struct Counted<'a>(&'a AtomicUsize);
 
@@ -61,42 +74,67 @@ impl Trip<'_> {
         self.cluster.fitness().insert(self.kind, Ok(()));
         self.cluster.running.fetch_add(1, Relaxed);
         let _counted = Counted(&self.cluster.running);
-        let (mut is_sent, mut inbox, mut broken) = (false, self.absence.inbox()?, None);
+        let mut exchange =
+            Exchange { is_sent: false, has_ended: false, inbox: self.absence.inbox()?, broken_since: None };
         loop {
-            let began = Instant::now();
-            let talk = async {
-                if !is_sent {
-                    self.send(&running).await?;
-                    is_sent = true;
-                }
-                self.watch(&running.pod).await?;
-                inbox.set_len(0).and_then(|()| inbox.rewind()).map_err(|error| Failure::Broken(error.to_string()))?;
-                self.cluster.api.exec(&running.pod, GIVE, stream::empty(), |piece| inbox.write_all(piece)).await
-            };
             let talked = tokio::select! {
-                talked = talk => talked,
+                talked = self.talk(&running, &mut exchange) => talked,
                 () = self.until_not_running() => Err(Failure::Broken("the pod has stopped".into())),
             };
             // Whatever a pod says as it is being taken away is not the task's result.
-            let mishap = match self.cluster.api.phase(&self.job).await? {
-                Phase::Lost(reason) => return Ok(End::Lost(reason)),
+            let mishap = match self.phase().await? {
+                Phase::Lost(loss) => return Ok(End::Lost(loss.reason)),
                 Phase::Refused(reason) => return Ok(End::Refused(Error::new(reason))),
                 Phase::Running(now) => now.mishap,
                 _ => None,
             };
             match talked {
-                Ok(()) => return self.arrive(inbox, mishap).map(End::Returned),
+                Ok(()) => return self.arrive(exchange.inbox, mishap).map(End::Returned),
                 Err(Failure::Refused(error)) => return Ok(End::Refused(error)),
                 Err(Failure::Own(error)) => return Err(error),
                 Err(Failure::Broken(cause)) => {
-                    let since = broken.filter(|_| began.elapsed() < LOOK_EVERY * 4).unwrap_or_else(Instant::now);
+                    let since = *exchange.broken_since.get_or_insert_with(Instant::now);
                     if since.elapsed() > PATIENCE {
                         return Err(Error::new(format!("cannot reach the pod {}: {cause}", running.pod)));
                     }
-                    broken = Some(since);
                     nap(since).await;
                 }
             }
+        }
+    }
+
+    async fn talk(&self, running: &Running, exchange: &mut Exchange) -> Result<(), Failure> {
+        if !exchange.is_sent {
+            self.send(running).await?;
+            (exchange.is_sent, exchange.broken_since) = (true, None);
+        }
+        if !exchange.has_ended {
+            self.absence.note_beginning().map_err(Failure::Own)?;
+            self.watch(&running.pod, &mut exchange.broken_since).await?;
+            exchange.has_ended = true;
+        }
+        let received =
+            exchange.inbox.stream_position().context("cannot keep what the pod sent").map_err(Failure::Own)?;
+        let keep = |piece: &[u8]| {
+            exchange.broken_since = None;
+            exchange.inbox.write_all(piece)
+        };
+        self.cluster.api.exec(&running.pod, GIVE, stream::iter([Ok(format!("{received}\n").into())]), keep).await
+    }
+
+    /// A pod that is being removed is given the time to say what it has spent.
+    async fn phase(&self) -> Result<Phase> {
+        let began = Instant::now();
+        loop {
+            let phase = self.cluster.api.phase(&self.job).await?;
+            let Phase::Lost(loss) = &phase else { return Ok(phase) };
+            if let Some(spending) = &loss.spending {
+                self.absence.note_spending(spending.clone())?;
+            }
+            if !loss.is_stopping || !self.absence.awaits_report() || began.elapsed() > GRACE * 2 {
+                return Ok(phase);
+            }
+            nap(began).await;
         }
     }
 
@@ -105,9 +143,9 @@ impl Trip<'_> {
         let (mut since, mut unpullable, mut told) = (began, None, String::new());
         loop {
             let unfit = |reason| Ok(Err(End::Unfit(Error::new(format!("its pod did not start: {reason}")))));
-            let reason = match self.cluster.api.phase(&self.job).await? {
+            let reason = match self.phase().await? {
                 Phase::Running(running) => return Ok(Ok(running)),
-                Phase::Lost(reason) => return Ok(Err(End::Lost(reason))),
+                Phase::Lost(loss) => return Ok(Err(End::Lost(loss.reason))),
                 Phase::Refused(reason) => return unfit(reason),
                 Phase::Unpullable(reason) if unpullable.get_or_insert_with(Instant::now).elapsed() > FOR_A_PULL => {
                     return unfit(reason);
@@ -132,7 +170,7 @@ impl Trip<'_> {
     async fn until_not_running(&self) {
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
-            if let Ok(Phase::Lost(_) | Phase::Refused(_)) = self.cluster.api.phase(&self.job).await {
+            if let Ok(Phase::Lost(_) | Phase::Refused(_)) = self.phase().await {
                 return;
             }
         }
@@ -156,7 +194,7 @@ impl Trip<'_> {
     }
 
     /// While a ceiling can't be read, the pod gets none that it can read either, and lets nothing run.
-    async fn watch(&self, pod: &str) -> Result<(), Failure> {
+    async fn watch(&self, pod: &str, broken_since: &mut Option<Instant>) -> Result<(), Failure> {
         let ceilings = stream::unfold(Vec::new(), async |sent| {
             loop {
                 let now = serde_json::to_vec(
@@ -169,20 +207,38 @@ impl Trip<'_> {
                 }
             }
         });
-        let tell = |piece: &[u8]| {
-            String::from_utf8_lossy(piece)
-                .lines()
-                .for_each(|line| (self.tell)(&crate::text::Text::from(line).to_string()));
+        let mut pending = Vec::new();
+        let hear = |piece: &[u8]| {
+            *broken_since = None;
+            pending.extend_from_slice(piece);
+            while let Some(end) = memchr::memchr(b'\n', &pending) {
+                self.hear(pending.drain(..=end).as_slice().trim_ascii())?;
+            }
+            if pending.len() > LONGEST_LINE {
+                return Err(io::Error::other("the pod sent a line that is too long"));
+            }
             Ok(())
         };
-        self.cluster.api.exec(pod, WATCH, ceilings.fuse(), tell).await
+        self.cluster.api.exec(pod, WATCH, ceilings.fuse(), hear).await
+    }
+
+    fn hear(&self, line: &[u8]) -> io::Result<()> {
+        // An empty line only keeps the stream open.
+        if line.is_empty() {
+            return Ok(());
+        }
+        match serde_json::from_slice(line)? {
+            News::Doing(text) => (self.tell)(&crate::text::Text::from(text.as_str()).to_string()),
+            News::Spent(spending) => self.absence.note_spending(spending).map_err(io::Error::other)?,
+        }
+        Ok(())
     }
 
     fn arrive(&self, mut inbox: std::fs::File, mishap: Option<String>) -> Result<Ending> {
         let (mut line, step) = (Vec::new(), "cannot read what the pod sent");
         let has_bundle = inbox
             .rewind()
-            .and_then(|()| BufReader::new((&inbox).take(16 << 20)).read_until(b'\n', &mut line))
+            .and_then(|()| BufReader::new((&inbox).take(LONGEST_LINE as u64)).read_until(b'\n', &mut line))
             .and_then(|length| Ok(inbox.seek(SeekFrom::Start(length as u64))? < inbox.metadata()?.len()))
             .context(step)?;
         let ending: Ending = serde_json::from_slice(&line).context(step)?;

@@ -1,14 +1,17 @@
 //! Sends a stopped session to run on another machine, and takes in what comes back.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Seek};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use super::launch::{passed_variables, users_home};
+use super::spending::{Report, Spending};
 use super::stopped::{Access, StoppedSession};
 use super::{Session, bounds};
 use crate::error::{Context, Error, Result};
@@ -36,6 +39,8 @@ pub struct Luggage {
 /// While it is held, nothing here can start or change the session, and the session counts as running under its ceilings.
 pub struct Absence<'a> {
     session: &'a Session,
+    holder: String,
+    report: RefCell<Option<Report>>,
     header: Header,
     standing: Standing,
     head: Head,
@@ -65,12 +70,13 @@ impl Session {
         self.send_head(&self.sinks(&standing)?, &head)?;
         let _slots = super::slots::take_slots(&policy.ceilings)?;
         // Before the Job is made, so that there is never a pod that this machine does not know of.
-        let marker = self.away_path();
-        std::fs::create_dir_all(marker.with_file_name(""))
-            .and_then(|()| std::fs::write(marker, holder))
-            .context("cannot note the Job")?;
+        if self.away().is_none() {
+            self.note_job(holder, None)?;
+        }
         Ok(Absence {
             session: self,
+            holder: holder.into(),
+            report: self.last_report()?.into(),
             header,
             standing,
             head: Head::parse(&head)?,
@@ -88,6 +94,38 @@ impl Absence<'_> {
     pub fn identity(&self) -> Id {
         let leases: Vec<_> = self.leases.iter().map(|(lease, _)| lease).collect();
         Id::of_value(&(self.head.hash, self.policy.limits, leases))
+    }
+
+    /// Whether a pod has been told to begin, in this run or an earlier one.
+    pub fn has_begun(&self) -> bool {
+        self.report.borrow().is_some()
+    }
+
+    /// Whether a pod has begun, and has yet to say what it spent in all.
+    pub fn awaits_report(&self) -> bool {
+        self.report.borrow().as_ref().is_some_and(|report| !report.spending.is_final)
+    }
+
+    /// Comes before a pod is told to begin. From then on, it may have spent something.
+    pub fn note_beginning(&self) -> Result<()> {
+        if self.has_begun() {
+            return Ok(());
+        }
+        self.note_spending(Spending::default())?;
+        let path = self.session.away_path();
+        let sync = |path: &Path| File::open(path)?.sync_all();
+        sync(&path).and_then(|()| sync(&path.with_file_name(""))).context("cannot note the Job")
+    }
+
+    /// Keeps a pod's report, unless its final one is here already.
+    pub fn note_spending(&self, spending: Spending) -> Result<()> {
+        if self.has_begun() && !self.awaits_report() {
+            return Ok(());
+        }
+        let report = Report { spending, heard: SystemTime::now() };
+        self.session.note_job(&self.holder, Some(&report))?;
+        self.report.replace(Some(report));
+        Ok(())
     }
 
     /// The size of its workspace at the start.

@@ -187,7 +187,7 @@ impl Session {
         self.home.root.join("running").join(self.name.as_str())
     }
 
-    /// There while a Job has the session. It names that Job.
+    /// There while a Job has the session. It names that Job, and has what its pod is known to have spent.
     pub(super) fn away_path(&self) -> PathBuf {
         self.home.root.join("away").join(self.name.as_str())
     }

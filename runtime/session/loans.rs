@@ -2,12 +2,39 @@
 
 use std::io;
 
-use super::Home;
-use crate::error::{Context, Result};
+use super::stopped::Access;
+use super::{Home, Session};
+use crate::error::{Context, Error, Result};
 use crate::policy::Policy;
 use crate::sys::fs;
 use crate::sys::lock::Lock;
 use crate::trace::Lease;
+
+impl Session {
+    /// Takes the session back from a Job that has gone, and charges it what the Job's pod spent. Returns the note
+    /// that says so, if there was anything to charge.
+    pub(crate) fn take_back_from(&self, holder: &str) -> Result<Option<String>> {
+        if self.away().as_deref() != Some(holder) {
+            return Ok(None);
+        }
+        let Access::Stopped(stopped) = self.access_for(Some(holder))? else {
+            return Err(Error::new(format!("{} is running on this machine", self.name)));
+        };
+        // Another batch may have been first to the lock.
+        if self.away().is_none() {
+            return Ok(None);
+        }
+        let mut note = None;
+        if let Some(report) = self.last_report()?
+            && let Some(charges) = report.charges(self, &stopped.standing()?, self.header()?.policy.limits.cpus)
+        {
+            stopped.amend(charges.records)?;
+            note = Some(format!("{}: {}", self.name, charges.note));
+        }
+        fs::remove_path(&self.away_path()).context("cannot take a session back")?;
+        Ok(note)
+    }
+}
 
 impl Home {
     /// The items that `holder` has already, or else new ones. They stay its own until [`Self::take_back`].
@@ -34,10 +61,18 @@ impl Home {
     }
 
     /// Frees what the holders that have gone had, but for what a running batch has locked.
-    pub(crate) fn take_back(&self, has_gone: impl Fn(&str) -> bool) -> Result<()> {
+    pub(crate) fn take_back(&self, has_gone: impl Fn(&str) -> bool, tell: fn(&str)) -> Result<()> {
         for session in self.names_in("away").into_iter().map(|name| self.session_named(name)) {
-            if session.away().is_some_and(|holder| has_gone(&holder)) && !session.is_in_use() {
-                fs::remove_path(&session.away_path()).context("cannot take a session back")?;
+            if let Some(holder) = session.away()
+                && has_gone(&holder)
+                && !session.is_in_use()
+            {
+                if !session.exists() {
+                    // Its folder was deleted by hand.
+                    fs::remove_path(&session.away_path()).context("cannot take a session back")?;
+                } else if let Some(note) = session.take_back_from(&holder)? {
+                    tell(&note);
+                }
             }
         }
         for (lease, holder) in self.loans().into_iter().filter(|(_, holder)| has_gone(holder)) {

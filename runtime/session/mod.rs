@@ -35,6 +35,8 @@ mod rewind;
 mod sink;
 mod slots;
 mod spawn;
+#[cfg(feature = "kubernetes")]
+pub(crate) mod spending;
 mod status;
 mod stopped;
 mod stored;

@@ -55,7 +55,11 @@ impl Session {
 
     /// The Job that has it, if it is in a cluster.
     pub fn away(&self) -> Option<String> {
-        std::fs::read_to_string(self.away_path()).ok()
+        self.read_job().ok()
+    }
+
+    fn read_job(&self) -> std::io::Result<String> {
+        Ok(std::fs::read_to_string(self.away_path())?.lines().next().unwrap_or_default().into())
     }
 
     /// Refuses early, before work that [`Self::access`] would refuse to record.
@@ -64,7 +68,7 @@ impl Session {
     }
 
     pub(super) fn check_no_other_job(&self, own: Option<&str>) -> Result<()> {
-        let job = match std::fs::read_to_string(self.away_path()) {
+        let job = match self.read_job() {
             Ok(job) => job,
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
             Err(error) => return Err(error).with_context(|| format!("cannot tell whether {} is in a pod", self.name)),

@@ -44,6 +44,14 @@ impl Session {
         self.folders().home.exists()
     }
 
+    /// Whether a pod has it, or it was charged for one whose trace never came back. A new session in its place would
+    /// have the whole budget again.
+    pub(crate) fn owes_to_a_pod(&self) -> bool {
+        let was_charged = |standing: Standing| standing.ledger.spent.0.values().any(|&amount| amount > 0);
+        let standing = Standing::read(&self.trace_path());
+        self.away().is_some() || standing.is_ok_and(|standing| standing.start.is_none() && was_charged(standing))
+    }
+
     /// Connects to the session, which must be running.
     pub fn connect(&self) -> Result<Client> {
         match self.access()? {

@@ -144,7 +144,7 @@ impl<'a> Batch<'a> {
         outcome.session = Some(name.clone());
         // One that never got past its baseline holds no work, and the source may have been mended since.
         let is_unprepared = |session: &mut Session| session.task_state().is_ok_and(|state| !state.is_prepared);
-        if let Some(session) = found.take_if(|session| is_unprepared(session) && session.away().is_none()) {
+        if let Some(session) = found.take_if(|session| is_unprepared(session) && !session.owes_to_a_pod()) {
             session.remove(true)?;
         }
         if let Some(session) = &found {

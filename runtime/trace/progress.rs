@@ -85,7 +85,7 @@ impl Standing {
 }
 
 impl Progress {
-    pub(super) fn apply(&mut self, record: &Record) {
+    pub(crate) fn apply(&mut self, record: &Record) {
         let standing = &mut self.standing;
         match record {
             Record::Session(header) => {

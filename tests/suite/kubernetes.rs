@@ -1,6 +1,6 @@
 //! `batch --on kubernetes`, on the one-node cluster of `tests/cluster/cluster`. That is left up for the next run.
 
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command};
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -92,6 +92,17 @@ impl Site {
             found.is_some()
         });
         found.unwrap()
+    }
+
+    fn evict(&self, pod: &str) {
+        let (name, namespace) = (pod.trim_start_matches("pod/"), &self.namespace);
+        let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": name } });
+        self.lab.write("../eviction.json", &eviction.to_string());
+        let file = self.lab.path("eviction.json");
+        self.kubectl(&format!(
+            "create --raw /api/v1/namespaces/{namespace}/pods/{name}/eviction -f {}",
+            file.display()
+        ));
     }
 
     fn in_home(&self, pod: &str, task: &str, script: &str) -> Ran {
@@ -299,14 +310,7 @@ fn an_evicted_pod_is_tried_again_and_an_approved_plan_goes_on_in_a_new_one() {
     let site = Site::new("", &tasks);
     let (lab, mut client) = (&site.lab, site.start(&[]));
     let first = site.working_pod(&mut client, "plan", "");
-    let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": first[4..] } });
-    lab.write("../eviction.json", &eviction.to_string());
-    let (namespace, file) = (&site.namespace, lab.path("eviction.json"));
-    site.kubectl(&format!(
-        "create --raw /api/v1/namespaces/{namespace}/pods/{}/eviction -f {}",
-        &first[4..],
-        file.display()
-    ));
+    site.evict(&first);
     site.in_home(&site.working_pod(&mut client, "plan", &first), "plan", "touch go").ok();
     assert_eq!(column(&report(client), "result"), json!(["blocked"]));
     assert!(lab.pinfold(&["handoff", "plan"]).ok().contains("EvictionByEvictionAPI"));
@@ -351,4 +355,143 @@ fn a_pod_that_cannot_start_is_reported_with_the_clusters_reason() {
     site.kubectl(&format!("label namespace {} pod-security.kubernetes.io/enforce=baseline", site.namespace));
     blocked(&[], "violates PodSecurity");
     Ran::of(site.start(&["--namespace", "default"])).fails(125, "cannot list resource \"jobs\"");
+}
+
+/// A task whose first attempt fails. Its second waits, in a way that makes no calls, until it is told to go on, and
+/// then runs the counted command for as long as it may.
+fn spending_site() -> Site {
+    let policy = "budget = { calls = 40, commands.sha1sum = 7, wall = '1h', cpu = '1h', counters.pages = 10 }";
+    let run = "sh -c '/bin/sha1sum notes'; test $PINFOLD_ATTEMPT = 1 && exit 1
+               /bin/mkfifo ~/go; : >~/began; read line <~/go
+               while /bin/sha1sum notes; do echo attempt $PINFOLD_ATTEMPT >>made; done; true";
+    let check = "check = [{ name = 'made', run = 'test -e made' }]";
+    Site::new(policy, &format!("[[task]]\nid = 'spend'\nattempts = 2\nrun = '''{run}'''\n{check}"))
+}
+
+/// Charges the pod's session a counter, and returns what the pod says that it has spent.
+fn spent_in(site: &Site, pod: &str) -> Value {
+    site.in_home(pod, "spend", "pinfold charge spend pages=4").ok();
+    let spent = site.in_home(pod, "spend", "pinfold status spend --json").json()["spent"].take();
+    assert_eq!([&spent["calls"], &spent["commands"]["sha1sum"]], [2, 2]);
+    spent
+}
+
+/// The first pod ran the counted command twice, and the second ran it once before it waited.
+fn check_replacement(site: &Site, mut client: Child, first: &str, spent: &Value) {
+    let second = site.working_pod(&mut client, "spend", first);
+    let charged = site.lab.session("spend").status()["spent"].take();
+    site.in_home(&second, "spend", "echo >go").ok();
+    let outcome = report(client);
+    assert_eq!((column(&outcome, "result"), column(&outcome, "attempts")), (json!(["passed"]), json!([2])));
+    assert_eq!(site.lab.pinfold(&["diff", "spend"]).ok().matches("+attempt 2").count(), 4);
+    let at_end = site.lab.session("spend").status();
+    assert_eq!([&at_end["budget_left"]["calls"], &at_end["budget_left"]["counters"]["pages"]], [37, 6]);
+    for clock in ["wall", "cpu"] {
+        let totals = [spent, &charged, &at_end["spent"]].map(|spent| spent[clock].as_f64().unwrap());
+        assert!(totals[0] > 0.0 && totals.is_sorted(), "{clock}: {totals:?}");
+    }
+    site.lab.pinfold(&["audit", "spend"]).ok();
+}
+
+#[test]
+#[ignore = "needs Docker, to run a Kubernetes cluster in"]
+fn an_evicted_pods_replacement_gets_what_is_left_of_the_budget() {
+    let site = spending_site();
+    let mut client = site.start(&[]);
+    let first = site.working_pod(&mut client, "spend", "");
+    let spent = spent_in(&site, &first);
+    site.evict(&first);
+    check_replacement(&site, client, &first, &spent);
+}
+
+#[test]
+#[ignore = "needs Docker, to run a Kubernetes cluster in"]
+fn what_a_pod_spent_after_its_batch_was_killed_is_read_from_its_status() {
+    let site = spending_site();
+    let mut client = site.start(&[]);
+    let first = site.working_pod(&mut client, "spend", "");
+    signal(client.id(), rustix::process::Signal::KILL);
+    Ran::of(client);
+    let spent = spent_in(&site, &first);
+    // As when its node is short of memory, the pod is stopped and stays listed.
+    site.in_home(&first, "spend", "kill 1");
+    site.kubectl(&format!("wait --for=jsonpath={{.status.phase}}=Failed --timeout=100s {first}"));
+    check_replacement(&site, site.start(&[]), &first, &spent);
+}
+
+#[test]
+#[ignore = "needs Docker, to run a Kubernetes cluster in"]
+fn a_pod_that_went_unheard_is_charged_the_most_that_it_can_have_spent() {
+    let site = spending_site();
+    let (lab, mut client) = (&site.lab, site.start(&[]));
+    let first = site.working_pod(&mut client, "spend", "");
+    let spent = spent_in(&site, &first);
+    eventually("the pod's report", || lab.host("cat ../state/away/spend").contains("\"counters.pages\":4"));
+    signal(client.id(), rustix::process::Signal::KILL);
+    Ran::of(client);
+    site.kubectl(&format!("delete {first}"));
+
+    // A second run must not start afresh either.
+    for _ in 0..2 {
+        assert_ne!(column(&report(site.start(&[])), "result"), json!(["passed"]));
+        let left = lab.session("spend").status()["budget_left"].take();
+        assert_eq!([&left["calls"], &left["commands"]["sha1sum"], &left["counters"]["pages"]], [0, 0, 0]);
+        assert_eq!(site.kubectl("get jobs -o name"), "");
+    }
+    let handoff = lab.pinfold(&["handoff", "spend"]).ok();
+    let extend = handoff.split('`').find_map(|quoted| quoted.strip_prefix("pinfold extend spend calls="));
+    lab.host(&format!("$PINFOLD extend spend calls={}", extend.expect(&handoff)));
+    check_replacement(&site, site.start(&[]), &first, &spent);
+}
+
+/// `programs/api_proxy.py`, through which a site's kubeconfig then leads.
+struct Proxy(Child);
+
+impl Proxy {
+    fn start(lab: &Lab) -> Self {
+        let mut config: Value = serde_json::from_str(&lab.host("cat ~/.kube/config")).unwrap();
+        let cluster = &mut config["clusters"][0]["cluster"];
+        let mut command = lab.command("python3");
+        command.args(["-c", include_str!("programs/api_proxy.py")]).current_dir(lab.path(""));
+        command.args(["server", "certificate-authority-data"].map(|key| cluster[key].as_str().unwrap()));
+        let (mut proxy, mut port) = (Self(command.stderr(std::process::Stdio::null()).spawn().unwrap()), String::new());
+        BufReader::new(proxy.0.stdout.take().unwrap()).read_line(&mut port).unwrap();
+        *cluster = json!({ "server": format!("http://127.0.0.1:{}", port.trim()) });
+        lab.write("../home/.kube/config", &config.to_string());
+        proxy
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+#[ignore = "needs Docker, to run a Kubernetes cluster in"]
+fn tasks_go_on_through_a_full_quota_and_a_proxy_that_refuses_requests_and_cuts_streams() {
+    let tasks = format!(
+        "check = [{{ name = 'made', run = 'test -s made' }}]\n\
+         [[task]]\nid = 'quiet'\nrun = '{WAIT}; head -c 700000 /dev/urandom >made; sha1sum <made >sum'\n\
+         [[task]]\nid = 'other'\nrun = 'echo done >made'"
+    );
+    let site = Site::new("", &tasks);
+    let lab = &site.lab;
+    lab.host("head -c 300000 /dev/urandom >ballast");
+    site.kubectl("create quota room --hard=count/jobs.batch=1");
+    let _proxy = Proxy::start(lab);
+    let mut client = site.start(&["-j", "2"]);
+    let pod = site.working_pod(&mut client, "quiet", "");
+    let log = || std::fs::read_to_string(lab.path("proxy.log")).unwrap();
+    eventually("a stream that outlasts the proxy's limit on idle ones", || log().contains("lasting watch"));
+    site.in_home(&pod, "quiet", "touch go").ok();
+    assert_eq!(column(&report(client), "result"), json!(["passed", "passed"]));
+    for event in ["refused create 409", "refused take 502", "cut take", "cut watch", "cut give"] {
+        assert!(log().contains(event), "{event}: {}", log());
+    }
+    assert!(!lab.pinfold(&["handoff", "quiet"]).ok().contains("lost"));
+    lab.pinfold(&["apply", "quiet"]).ok();
+    assert_eq!(lab.host("sha1sum <made"), lab.host("cat sum"));
 }
