@@ -4,11 +4,13 @@ import json
 import os
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 from urllib.parse import quote
 
 from ._transport import PinfoldError, Transport
+
+LARGEST_OUTPUT = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Result:
     raw_stdout: bytes
     raw_stderr: bytes
     truncated: bool
+    """Whether some of the output is missing."""
     duration_ms: float
     changes: list[dict[str, Any]]
     denials: list[dict[str, Any]]
@@ -55,6 +58,19 @@ class Result:
         return self
 
 
+class Tail:
+    """The end of a stream."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.kept, self.is_cut = limit, bytearray(), False
+
+    def add(self, piece: bytes) -> None:
+        self.kept += piece
+        if len(self.kept) > self.limit:
+            del self.kept[: len(self.kept) - self.limit]
+            self.is_cut = True
+
+
 def encoded(content: str | bytes) -> str:
     return b64encode(content.encode() if isinstance(content, str) else content).decode()
 
@@ -84,17 +100,32 @@ class Session:
         timeout: float | None = None,
         background: bool = False,
         agent: bool = False,
+        limit: int = LARGEST_OUTPUT,
         on_output: Callable[[str, bytes], None] | None = None,
     ) -> Result:
-        """With `on_output`, each piece of "stdout" and "stderr" goes there as it comes, and not into the result."""
+        """Each stream comes whole up to `limit` bytes. Of a longer one the result has the end, and is `truncated`.
+
+        With `on_output`, each piece of "stdout" and "stderr" goes there as it comes, and not into the result.
+        """
         if isinstance(argv, str):
             raise TypeError('argv is a list of words; for a shell command, use ["sh", "-c", command]')
         request: dict[str, Any] = dict(
             argv=[str(word) for word in argv], stdin=encoded(stdin), cwd=cwd, env=env and dict(env), timeout=timeout
         )
         request |= dict(background=background, agent=agent, encoding="base64")
-        if on_output is None:
-            return Result.parse(self._post("exec", **request))
+        if on_output is not None:
+            return self._stream(request, on_output)
+        # An answer that is not streamed has only what the trace keeps.
+        tails = {"stdout": Tail(limit), "stderr": Tail(limit)}
+        result = self._stream(request, lambda stream, piece: tails[stream].add(piece))
+        return replace(
+            result,
+            raw_stdout=bytes(tails["stdout"].kept),
+            raw_stderr=bytes(tails["stderr"].kept),
+            truncated=any(tail.is_cut for tail in tails.values()),
+        )
+
+    def _stream(self, request: dict[str, Any], on_output: Callable[[str, bytes], None]) -> Result:
         with self._transport.open("POST", f"{self._route}/exec", stream=True, **request) as response:
             for line in response:
                 [(kind, value)] = json.loads(line).items()

@@ -49,7 +49,7 @@ class Transport:
             if watch := on_connect.get():
                 watch(connection.sock)
             # The server may refuse a body before it has all of it.
-            with suppress(BrokenPipeError):
+            with suppress(BrokenPipeError, ConnectionResetError):
                 connection.request(method, f"{route}?{query}", body, headers)
             with connection.getresponse() as response:
                 if response.status != 200:

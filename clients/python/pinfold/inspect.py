@@ -14,13 +14,18 @@ from inspect_ai.util import (
     SandboxEnvironment,
     SandboxEnvironmentConfigType,
     SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    SandboxUnavailableError,
     SandboxUserUnsupportedError,
     sandboxenv,
 )
 from pydantic import BaseModel
 
-from . import serve
+from . import PinfoldError, serve
 from ._transport import on_connect
+
+LARGEST_READ = 128 << 20
+"""The most that the server sends of a file."""
 
 
 class PinfoldConfig(BaseModel, frozen=True):
@@ -79,18 +84,26 @@ class PinfoldSandbox(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         refuse_other_user(user)
-        call = partial(self.session.exec, cmd, stdin=input or b"", cwd=cwd, env=env, timeout=timeout)
+        limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        call = partial(self.session.exec, cmd, stdin=input or b"", cwd=cwd, env=env, timeout=timeout, limit=limit)
         sockets: list[socket.socket] = []
         earlier = on_connect.set(sockets.append)
         try:
             result = await to_thread.run_sync(call, abandon_on_cancel=True)
+        except PinfoldError as error:
+            if (await to_thread.run_sync(self.session.status))["state"] == "stopped":
+                raise SandboxUnavailableError(str(error)) from error
+            raise
         finally:
             on_connect.reset(earlier)
             for left in sockets:
                 with suppress(OSError):
                     left.shutdown(socket.SHUT_RDWR)
         if result.outcome == "timed_out":
-            raise TimeoutError(result.refusals.strip())
+            raise SandboxTimeoutError(result.refusals.strip(), result.stdout + result.stderr, reason="command")
+        if result.truncated:
+            stated = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
+            raise OutputLimitExceededError(stated, result.stdout + result.stderr + result.refusals)
         if result.errno:
             result.checked(cmd[0])
         return ExecResult(result.exit_code == 0, result.exit_code or 0, result.stdout, result.stderr + result.refusals)
@@ -111,7 +124,8 @@ class PinfoldSandbox(SandboxEnvironment):
             limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
             content = await to_thread.run_sync(partial(self.session.read, file, limit=limit))
         except OverflowError:
-            raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from None
+            stated = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR
+            raise OutputLimitExceededError(stated if limit <= LARGEST_READ else "128 MiB", None) from None
         return content.decode() if text else content
 
 

@@ -17,14 +17,14 @@ new -subj /CN=model -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \
 
 
 class ScriptedModel(ThreadingHTTPServer):
-    def __init__(self, commands: list[str], folder: Path) -> None:
+    def __init__(self, commands: list[str], folder: Path, over_mcp: bool = False) -> None:
         """Its certificate is signed by `ca.pem`, which it makes in `folder`."""
         super().__init__(("127.0.0.1", 0), Handler)
         subprocess.run(CERTIFICATES, shell=True, check=True, cwd=folder, stderr=subprocess.DEVNULL)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(folder / "cert.pem", folder / "key.pem")
         self.socket = context.wrap_socket(self.socket, server_side=True)
-        self.commands = commands
+        self.commands, self.over_mcp = commands, over_mcp
         self.logins: list[str] = []
         self.requests: list[Any] = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -32,13 +32,11 @@ class ScriptedModel(ThreadingHTTPServer):
     def next_item(self) -> dict[str, Any]:
         if not self.commands:
             return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Done."}]}
-        arguments = json.dumps({"cmd": self.commands.pop(0)})
-        return {
-            "type": "function_call",
-            "name": "exec_command",
-            "call_id": f"c{len(self.logins)}",
-            "arguments": arguments,
-        }
+        command = self.commands.pop(0)
+        call = {"type": "function_call", "call_id": f"c{len(self.logins)}"}
+        if self.over_mcp:
+            return call | {"namespace": "mcp__outside", "name": "exec", "arguments": json.dumps({"command": command})}
+        return call | {"name": "exec_command", "arguments": json.dumps({"cmd": command})}
 
 
 class Handler(BaseHTTPRequestHandler):

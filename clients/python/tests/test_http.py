@@ -1,5 +1,6 @@
 """`pinfold serve`, through the client and as plain HTTP."""
 
+import inspect
 import json
 import subprocess
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import pytest
 from conftest import PINFOLD, log, pinfold
 from openapi_spec_validator import validate
 
-from pinfold import Client, PinfoldError, serve
+from pinfold import Client, PinfoldError, Session, serve
 
 
 class Server:
@@ -100,6 +101,50 @@ def test_a_request_gets_only_what_the_operator_named(project: Path) -> None:
         assert running.request(f"GET {route}", Origin="http://page.example.com").status == 403
         assert running.request(f"POST {route}/exec", **{"Content-Length": str(200 << 20)}).status == 413
         assert b"unknown field `allow`" in running.request("POST /v1/sessions", {"allow": ["*"]}).read()
+
+
+def test_no_argument_of_the_client_lifts_a_bound_for_a_sessions_token() -> None:
+    Path("../policy.toml").write_text("limits.timeout = '200ms'")
+    bounded = {
+        "argv": dict(argv=["sh", "-i"]),
+        "stdin": dict(stdin="sleep 600\n"),
+        "cwd": dict(cwd="/"),
+        "env": dict(env={"PINFOLD_CEILING": ""}),
+        "timeout": dict(timeout=1e9),
+        "limit": dict(limit=1 << 40),
+        "on_output": dict(on_output=print),
+    }
+    # A new argument fails this until it is tried below.
+    assert set(inspect.signature(Session.exec).parameters) == {"self", "agent", "background", *bounded}
+    with server("--policy", "../policy.toml") as running:
+        own = Client(running.url, running.client.start(name="s").token).session("s")
+        for arguments in bounded.values():
+            assert own.exec(**dict(argv=["sleep", "600"], stdin="sleep 600\n") | arguments).outcome == "timed_out"
+        assert own.exec(["sleep", "600"], background=True).job
+        assert status_of(own.exec, ["true"], agent=True) == 403
+        assert own.status()["spent"]["calls"] == len(bounded) + 1
+
+        allowed = {"exec", "read", "write", "edit", "status", "steps", "diff", "job_output", "kill_job"}
+        for name in {name for name in vars(Session) if not name.startswith("_")} - allowed:
+            assert status_of(getattr(own, name), *([0] if name in ("rollback", "undo") else [])) == 403, name
+
+
+def test_output_and_files_come_whole_or_say_that_they_do_not() -> None:
+    whole = bytes(range(256)) * 10_000
+    with serve() as client, client.start() as session:
+        result = session.exec(["sh", "-c", "tee file; cat file >&2"], stdin=whole)
+        assert (result.raw_stdout == whole, result.raw_stderr == whole, result.truncated) == (True, True, False)
+        assert session.read("file") == whole
+        pytest.raises(OverflowError, session.read, "file", limit=len(whole) - 1)
+        result = session.exec(["cat", "file"], limit=3)
+        assert (result.raw_stdout, result.truncated) == (whole[-3:], True)
+        assert not session.exec(["cat", "file"], on_output=lambda *_: None).truncated
+
+
+def test_a_body_past_the_limit_is_the_servers_refusal_and_not_a_broken_connection() -> None:
+    with server() as running, running.client.start() as session:
+        assert status_of(session.write, "file", bytes(100 << 20)) == 413
+        assert session.exec(["true"]).step == 1
 
 
 def test_sessions_and_their_tokens_outlive_the_server() -> None:

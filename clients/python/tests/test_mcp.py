@@ -79,6 +79,17 @@ async def test_long_output_and_long_files_come_in_pages() -> None:
             assert len(pages) > 2 and "".join(pages) == whole
 
 
+async def test_a_result_that_was_cut_fits_its_schema_and_leads_to_the_rest() -> None:
+    async with connected("--wait", "10m") as model:
+        command = "seq -f é%0200g 3000 | xargs touch; seq 9000; for n in $(seq 20); do git push $n $(seq 900); done; :"
+        ran = await model.ok("exec", command=command)
+        assert ran["totals"] == {"changes": 3000, "denials": 20}
+        rest = await model.ok("read_more", result=1)
+        back = await model.ok("rollback", step=0)
+        assert "read_more with result 1" in ran["hints"][-1] and rest["next_offset"] and back["changes"]
+        assert all(len(json.dumps(result)) < 12_000 for result in (ran, rest, back))
+
+
 async def test_a_long_command_reports_progress_and_becomes_a_job() -> None:
     heard = []
 
@@ -107,7 +118,7 @@ async def test_a_line_that_is_longer_than_a_page_is_cut_and_says_so() -> None:
     Path("wide").write_text("x" * 200_000 + "\nlast\n")
     async with connected() as model:
         page = await model.ok("read_file", path="wide")
-        assert len(page["stdout"]) < 30_000 and "this line goes on" in page["stdout"]
+        assert len(page["stdout"]) < 12_000 and "this line goes on" in page["stdout"]
         assert (await model.ok("read_file", path="wide", offset=page["next_offset"]))["stdout"] == "last\n"
 
 
