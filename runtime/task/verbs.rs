@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Handoff;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::session::{Judgement, Session, StartOptions};
 use crate::text::{escape, name_of, one_line, some_of};
 use crate::trace::Verdict;
@@ -94,7 +94,11 @@ impl Verb {
                 Said { is_yes: judgement.passed, text: describe(&judgement), json: serde_json::json!(judgement) }
             }
             Self::Note(Note { text, kind, feature, step }) => {
-                feature.zip(step).map(|(feature, step)| super::claim(session, feature, step, via)).transpose()?;
+                match (feature, step) {
+                    (Some(feature), Some(step)) => super::claim(session, feature, step, via)?,
+                    (None, None) => {}
+                    _ => return Err(Error::new("a claim needs both `feature` and `step`")),
+                }
                 super::note(session, &kind, &text, via).map(|()| done(String::new()))?
             }
             Self::Plan(Words { text }) => super::submit_plan(session, &text, via)

@@ -214,6 +214,7 @@ fn no_argument_reaches_a_hidden_file_or_goes_round_a_person() {
         model.call("rollback", json!({ "step": 0 }));
         assert!(model.call("write_file", json!({ "path": "f", "content": "" })).is_error);
         assert!(model.call("note", json!({ "text": "Done", "feature": 1, "step": 0 })).is_error);
+        assert!(model.call("note", json!({ "text": "Done", "feature": 1 })).text.contains("needs both"));
         assert_eq!(model.ok("verify", json!({ "status": true }))["passed"], false);
 
         model.ok("block", json!({ "text": "Needs a person" }));
