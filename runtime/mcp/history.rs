@@ -135,14 +135,7 @@ impl Server {
         let paths: Vec<_> = rewound.changes.iter().map(|change| &change.path).collect();
         let text =
             format!("Done, as step {}, with {}. {}", rewound.step, count(paths.len(), "change"), some_of(&paths));
-        let mut hints = Vec::new();
-        if !rewound.what.paused.is_empty() {
-            let jobs = some_of(&rewound.what.paused);
-            hints.push(format!("job {jobs} goes on, and may still be running the code from before; restart it if so"));
-        }
-        if !rewound.what.ended.is_empty() {
-            hints.push(format!("job {} was ended", some_of(&rewound.what.ended)));
-        }
+        let mut hints = rewound.warnings.clone();
         if !rewound.what.kept.is_empty() {
             hints.push(format!("later steps changed these too, so they were kept: {}", some_of(&rewound.what.kept)));
         }

@@ -225,6 +225,18 @@ fn no_argument_reaches_a_hidden_file_or_goes_round_a_person() {
 }
 
 #[test]
+fn a_rollback_restarts_a_service_and_names_only_the_other_job() {
+    let lab = own_lab();
+    let mut model = Model::with_task(&lab, "goal = 'Serve'\nservice = [{ name = 'idle', run = 'sleep 600' }]", "");
+    model.ok("exec", json!({ "command": "sleep 601", "background": true }));
+    model.sh("touch f");
+    let rewound = model.ok("rollback", json!({ "step": 0 }));
+    assert_eq!(rewound["restarted"], json!(["idle"]));
+    let hints = rewound["hints"].to_string();
+    assert!(hints.contains("sleep 601") && !hints.contains("sleep 600"), "{hints}");
+}
+
+#[test]
 fn a_task_that_is_resumed_has_its_services() {
     let lab = own_lab();
     let task = "goal = 'Serve'\nservice = [{ name = 'idle', run = 'sleep 600' }]";
