@@ -50,7 +50,7 @@ pub struct Document<'a> {
 impl<'a> Document<'a> {
     pub fn new(name: &'a str, text: &str) -> Self {
         // The parser keeps the carriage returns in a multi-line string, and a shell takes them for part of a word.
-        let text = text.replace("\r\n", "\n");
+        let text = text.replace(if text.contains('\n') { "\r\n" } else { "\r" }, "\n");
         let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
         Self { name, text, line_ends }
     }

@@ -216,6 +216,14 @@ mod tests {
     }
 
     #[test]
+    fn a_string_of_several_lines_is_the_same_with_any_line_end() {
+        for end in ["\n", "\r\n", "\r"] {
+            let policy = load_text(&"notify.command = '''\na\nb'''\n".replace('\n', end)).unwrap();
+            assert_eq!(policy.notify.as_deref(), Some("a\nb"), "{end:?}");
+        }
+    }
+
+    #[test]
     fn an_own_allow_replaces_an_inherited_deny_but_not_an_own_one() {
         assert!(load_text("commands.allow = ['git  push']").unwrap().commands.deny.is_empty());
         assert_eq!(load_text("[commands]\nallow = ['git push']\ndeny = ['git push']").unwrap().commands.deny.len(), 1);
