@@ -4,7 +4,6 @@ use super::output::{Out, note};
 use super::{Context, start};
 use crate::error::Result;
 use crate::session::{Rewound, Session};
-use crate::task;
 use crate::text::{count, some_of};
 
 #[derive(clap::Args)]
@@ -16,13 +15,13 @@ pub struct Args {
 
 pub fn rollback(context: &Context, args: Args) -> Result<()> {
     let session = context.home.session(&args.session)?;
-    report(context, &session, &task::rollback(&session, args.step, &start::own_options())?, "back at");
+    report(context, &session, &session.rollback(args.step, &start::own_options())?, "back at");
     Ok(())
 }
 
 pub fn undo(context: &Context, args: Args) -> Result<()> {
     let session = context.home.session(&args.session)?;
-    report(context, &session, &task::undo(&session, args.step, &start::own_options())?, "undid");
+    report(context, &session, &session.undo(args.step, &start::own_options())?, "undid");
     Ok(())
 }
 

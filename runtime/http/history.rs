@@ -138,9 +138,9 @@ fn pieces(next: impl FnMut() -> Result<Option<Vec<u8>>> + Send + 'static, pause:
 }
 
 pub async fn rollback(asked: Asked, Target { step }: Target) -> Answer<Json<Rewound>> {
-    asked.json(move |asked| crate::task::rollback(asked.session(), step, &(asked.server.settings.options)())).await
+    asked.json(move |asked| asked.session().rollback(step, &(asked.server.settings.options)())).await
 }
 
 pub async fn undo(asked: Asked, Target { step }: Target) -> Answer<Json<Rewound>> {
-    asked.json(move |asked| crate::task::undo(asked.session(), step, &(asked.server.settings.options)())).await
+    asked.json(move |asked| asked.session().undo(step, &(asked.server.settings.options)())).await
 }

@@ -128,14 +128,16 @@ impl Server {
         let rewound = blocking(move || {
             // A session that a person has stopped is theirs.
             session.connect()?;
-            let rewind = if undo { crate::task::undo } else { crate::task::rollback };
-            rewind(&session, step, &options())
+            if undo { session.undo(step, &options()) } else { session.rollback(step, &options()) }
         });
         let rewound = rewound.await?;
         let paths: Vec<_> = rewound.changes.iter().map(|change| &change.path).collect();
         let text =
             format!("Done, as step {}, with {}. {}", rewound.step, count(paths.len(), "change"), some_of(&paths));
         let mut hints = rewound.warnings.clone();
+        if !rewound.restarted.is_empty() {
+            hints.push(format!("restarted the task's services: {}", some_of(&rewound.restarted)));
+        }
         if !rewound.what.kept.is_empty() {
             hints.push(format!("later steps changed these too, so they were kept: {}", some_of(&rewound.what.kept)));
         }

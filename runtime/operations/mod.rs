@@ -2,5 +2,6 @@
 
 mod capacity;
 mod launch;
+mod rewind;
 
 pub use capacity::Capacity;

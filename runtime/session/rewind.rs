@@ -95,13 +95,13 @@ impl Rewound {
 
 impl Session {
     /// Makes the workspace as it was after `step`.
-    pub fn rollback(&self, step: u64, options: &StartOptions) -> Result<Rewound> {
+    pub(crate) fn rollback_workspace(&self, step: u64, options: &StartOptions) -> Result<Rewound> {
         self.check_here()?;
         self.rewind(Rewind::Rollback { step, tree: self.tree_at(step)? }, options)
     }
 
     /// Takes back `step` alone.
-    pub fn undo(&self, step: u64, options: &StartOptions) -> Result<Rewound> {
+    pub(crate) fn undo_in_workspace(&self, step: u64, options: &StartOptions) -> Result<Rewound> {
         self.check_here()?;
         let earlier = step.checked_sub(1).ok_or_else(|| Error::new("step 0 is the start, and can't be undone"))?;
         self.rewind(Rewind::Undo { step, after: self.tree_at(step)?, before: self.tree_at(earlier)? }, options)

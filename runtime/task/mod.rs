@@ -18,5 +18,5 @@ pub use batch::{Batch, Elsewhere, Outcome, sessions_of};
 pub use handoff::{Handoff, answer, block, claim, handoff, note, submit_plan, waiting};
 pub use prepare::load_one;
 pub(crate) use prepare::prepare;
-pub use rewind::{rollback, undo};
+pub(crate) use rewind::with_new_services;
 pub use verify::{judge, verify};

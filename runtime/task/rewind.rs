@@ -1,20 +1,12 @@
-//! Rollback and undo as the fronts offer them: a task's services start again, on the workspace as it now is.
+//! After a rollback or an undo, a task's services start again, on the workspace as it now is.
 
 use super::prepare::{record_set_up, start_services};
 use super::shell;
 use crate::error::{Error, Result};
-use crate::session::{Rewound, Session, StartOptions};
+use crate::session::{Rewound, Session};
 use crate::trace::Header;
 
-pub fn rollback(session: &Session, step: u64, options: &StartOptions) -> Result<Rewound> {
-    with_new_services(session, session.rollback(step, options)?)
-}
-
-pub fn undo(session: &Session, step: u64, options: &StartOptions) -> Result<Rewound> {
-    with_new_services(session, session.undo(step, options)?)
-}
-
-fn with_new_services(session: &Session, mut rewound: Rewound) -> Result<Rewound> {
+pub fn with_new_services(session: &Session, mut rewound: Rewound) -> Result<Rewound> {
     let header = session.header()?;
     let has_services = header.task.as_ref().is_some_and(|task| !task.service.is_empty());
     let is_affected = !rewound.changes.is_empty() || !rewound.what.ended.is_empty();

@@ -334,6 +334,9 @@ fn the_library_gives_a_task_its_services_too() {
         let (_, [stdout, _]) = client.call(CallRequest::exec(["curl", "-fsS", "localhost:3000/f"]), &[]).unwrap();
         assert_eq!(stdout, b"fresh\n");
     }
+    let before = session.status().unwrap().step;
+    lab.session("t").sh("touch discarded").ok();
+    assert_eq!(session.rollback(before, &options).unwrap().restarted, ["web"]);
 }
 
 #[test]
