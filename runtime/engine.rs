@@ -82,6 +82,10 @@ impl Engine {
         USUAL_VERSIONS.into_iter().find_map(at).map_or_else(|| ask(None), |id| Ok(Some(id)))
     }
 
+    pub fn update_container(&self, name: &str, update: bollard::models::ContainerUpdateBody) -> Result<()> {
+        self.run(async |docker| docker.update_container(name, update).await.context("cannot change the limits"))
+    }
+
     /// Returns once the container has gone.
     pub fn remove_container(&self, name: &str) -> Result<()> {
         self.run(async |docker| {

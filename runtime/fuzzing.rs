@@ -119,8 +119,11 @@ impl Inside for Shut {
     }
 
     /// It comes before any connection is made.
-    fn opening(&self, connection: &Connection) -> crate::error::Result<()> {
+    fn opening(&self, connection: &Connection) {
         assert!(connection.denial.is_some(), "{connection:?} was let through");
+    }
+
+    async fn until_recorded(&self) -> crate::error::Result<()> {
         Ok(())
     }
 

@@ -74,7 +74,7 @@ impl<I: Inside> Egress<I> {
                     return Ok(Dialled { stream, tab: None, hop: None, is_private: true });
                 }
                 let denial = Denial { started_by: peer.program.as_ref().map(ToString::to_string), ..*denial };
-                let _ = self.inside.opening(&Connection {
+                self.inside.opening(&Connection {
                     rule: denial.rule.clone(),
                     denial: Some(denial.clone()),
                     ..connection
@@ -110,8 +110,9 @@ impl<I: Inside> Egress<I> {
         connection: Connection,
         connecting: impl Future<Output = io::Result<TcpStream>>,
     ) -> Result<(TcpStream, Rc<Tab<I>>), Failure> {
-        self.inside.opening(&connection).map_err(|error| Failure::Broken(error.message))?;
+        self.inside.opening(&connection);
         let tab = Rc::new(Tab { inside: self.inside.clone(), connection: connection.into() });
+        self.inside.until_recorded().await.map_err(|error| Failure::Broken(error.message))?;
         let stream = connecting.await.map_err(|error| tab.fail(error))?;
         tab.connection.borrow_mut().address = stream.peer_addr().ok().map(|address| address.ip().to_string());
         let _ = stream.set_nodelay(true);

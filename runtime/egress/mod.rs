@@ -33,7 +33,9 @@ pub trait Inside: 'static {
     /// A new TCP socket in the session's network.
     fn socket(&self, is_v6: bool) -> impl Future<Output = io::Result<OwnedFd>>;
     /// Records a connection before it is made, or its refusal.
-    fn opening(&self, connection: &Connection) -> Result<()>;
+    fn opening(&self, connection: &Connection);
+    /// Waits until the trace has what has been recorded.
+    fn until_recorded(&self) -> impl Future<Output = Result<()>>;
     fn closed(&self, connection: &Connection);
 }
 

@@ -90,9 +90,10 @@ pub(super) trait Guest {
     /// Without waiting.
     fn kill(&self);
     fn end(&self);
-    /// For cgroups that are another program's. Returns whether the limits are now these.
-    fn limit(&self, _: &Limits) -> bool {
-        false
+    /// For cgroups that are another program's: the work of changing them, which may be slow, and returns whether the
+    /// limits are now these.
+    fn limit(&self, _: Limits) -> Option<Box<dyn FnOnce() -> bool + Send>> {
+        None
     }
 }
 
@@ -111,16 +112,27 @@ impl Container {
     }
 
     /// Changes the limits of the running container. Returns whether they are all held.
-    pub fn limit(&self, old: &Limits, new: &Limits) -> bool {
-        let is_held = |limit: &str, controller| match self.enforcement[limit] {
-            Enforcer::CgroupV1 | Enforcer::CgroupV2 => self.cgroups.limit(controller, new) || self.guest.limit(new),
-            Enforcer::Hardware => new.cpus >= online_cpus(),
-            Enforcer::Affinity => new.cpus >= old.cpus,
-            _ => true,
-        };
-        (old.memory == new.memory || is_held("memory", "memory"))
-            && (old.processes == new.processes || is_held("processes", "pids"))
-            && (old.cpus == new.cpus || is_held("cpus", "cpu"))
+    pub async fn limit(&self, old: &Limits, new: &Limits) -> bool {
+        let limits = [
+            ("memory", "memory", old.memory != new.memory),
+            ("processes", "pids", old.processes != new.processes),
+            ("cpus", "cpu", old.cpus != new.cpus),
+        ];
+        for (limit, controller, _) in limits.into_iter().filter(|&(.., has_changed)| has_changed) {
+            let is_held = match self.enforcement[limit] {
+                Enforcer::CgroupV1 | Enforcer::CgroupV2 => match self.guest.limit(*new) {
+                    Some(change) => tokio::task::spawn_blocking(change).await.unwrap_or(false),
+                    None => self.cgroups.limit(controller, new),
+                },
+                Enforcer::Hardware => new.cpus >= online_cpus(),
+                Enforcer::Affinity => new.cpus >= old.cpus,
+                _ => true,
+            };
+            if !is_held {
+                return false;
+            }
+        }
+        true
     }
 
     pub fn set_read_only(&self, mount: &Path, read_only: bool) -> io::Result<()> {

@@ -20,6 +20,16 @@ impl Store {
         folder.lock_shared().map(|()| Pin(folder))
     }
 
+    /// [`Self::pin`], or `None` if that would wait.
+    pub fn try_pin(&self) -> io::Result<Option<Pin>> {
+        let folder = File::open(self.root())?;
+        match folder.try_lock_shared() {
+            Ok(()) => Ok(Some(Pin(folder))),
+            Err(std::fs::TryLockError::WouldBlock) => Ok(None),
+            Err(std::fs::TryLockError::Error(error)) => Err(error),
+        }
+    }
+
     /// Waits until there is no pin, and keeps new ones waiting.
     pub fn exclude_others(&self) -> io::Result<Pin> {
         let folder = File::open(self.root())?;

@@ -1,5 +1,6 @@
 //! A session's record: hash-chained, signed JSON Lines, written ahead of what they describe.
 
+mod appender;
 mod approval;
 pub mod bundle;
 mod chain;
@@ -16,6 +17,7 @@ mod steps;
 mod task;
 mod writer;
 
+pub use appender::Appender;
 pub use approval::{Answered, Asked};
 pub use chain::{Chain, Fault, Signer};
 pub use connection::{Connection, Peer, Published, Route};

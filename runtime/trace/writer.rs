@@ -1,25 +1,18 @@
 //! Appending to a trace. Every record is signed.
 
-use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::{Head, Key, Line, Meters, Position, Progress, Reader, Record, now};
+use super::{Appender, Head, Position, Progress, Reader, Record, now};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::sys::lock::Lock;
 use crate::text::Text;
 
 /// Whoever holds the lock on the file is its only writer.
 pub struct Writer {
-    file: File,
-    path: PathBuf,
-    head: Position,
+    appender: Appender,
     progress: Progress,
-    key_path: PathBuf,
-    /// Read at the first append, which a supervisor makes only once its guest has been forked.
-    key: OnceCell<Key>,
 }
 
 impl Writer {
@@ -45,7 +38,7 @@ impl Writer {
         if !reader.line.is_empty() {
             file.set_len(head.length()).context("cannot mend the trace")?;
         }
-        Ok(Self { file, path: path.into(), head, progress, key_path, key: OnceCell::new() })
+        Ok(Self { appender: Appender::new(file, path.into(), head, progress.identity.clone(), key_path), progress })
     }
 
     pub fn progress(&self) -> &Progress {
@@ -53,7 +46,7 @@ impl Writer {
     }
 
     pub fn length(&self) -> u64 {
-        self.head.length()
+        self.appender.length()
     }
 
     pub fn append(&mut self, record: &Record) -> Result<()> {
@@ -68,48 +61,24 @@ impl Writer {
     }
 
     pub fn append_at(&mut self, time: String, record: &Record) -> Result<()> {
-        let key = self.key()?;
-        let signer = Some(key.public()).filter(|&own| self.head.signer != Some(own));
-        let bytes = key.sign(&Line { seq: self.head.records, prev: self.head.hash, time, record, signer })?;
-        if let Err(error) = self.file.write_all_at(&bytes, self.length()) {
-            let _ = self.file.set_len(self.length());
-            return Err(error).context("cannot write the trace");
-        }
-        self.head = self.head.after(&bytes, signer);
+        self.appender.append([(time, record)])?;
         self.progress.apply(record);
         Ok(())
     }
 
-    /// Moves the clocks forward between records.
-    pub fn advance(&mut self, meters: Meters) {
-        self.progress.standing.advance(meters);
+    /// For a writer that must not wait for the disk to know where the session stands.
+    pub fn into_parts(self) -> (Appender, Progress) {
+        (self.appender, self.progress)
     }
 
-    pub fn unlock(&self) -> io::Result<()> {
-        Lock::release(&self.file)
-    }
-
-    /// A [`Head`], as one line.
+    /// See [`Appender::signed_head`].
     pub fn signed_head(&self) -> Result<Vec<u8>> {
-        let (key, (session, created)) = (self.key()?, self.progress.identity.clone());
-        key.sign(&Head { session, created, records: self.head.records, hash: self.head.hash, signer: key.public() })
+        self.appender.signed_head()
     }
 
-    /// Also notes how much is now safe from a power cut, so that its loss can't pass for one.
+    /// See [`Appender::sync`].
     pub fn sync(&self) -> io::Result<()> {
-        self.file.sync_all()?;
-        let head = self.signed_head().map_err(io::Error::other)?;
-        // On a full disk the old head stays, which is still true.
-        let draft = self.path.with_extension("head.new");
-        let _ = std::fs::write(&draft, head).and_then(|()| std::fs::rename(draft, Head::path(&self.path)));
-        Ok(())
-    }
-
-    fn key(&self) -> Result<&Key> {
-        if let Some(key) = self.key.get() {
-            return Ok(key);
-        }
-        Key::load(&self.key_path).map(|key| self.key.get_or_init(|| key))
+        self.appender.sync()
     }
 }
 

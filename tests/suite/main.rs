@@ -43,4 +43,5 @@ mod streams;
 mod tasks;
 mod terminal;
 mod tracing;
+mod watchdogs;
 mod workspace;

@@ -57,13 +57,11 @@ impl Guest for Engined {
         let _ = self.engine.remove_container(&self.name);
     }
 
-    fn limit(&self, limits: &Limits) -> bool {
-        let HostConfig { memory, memory_swap, nano_cpus, pids_limit, .. } = limited(limits);
+    fn limit(&self, limits: Limits) -> Option<Box<dyn FnOnce() -> bool + Send>> {
+        let HostConfig { memory, memory_swap, nano_cpus, pids_limit, .. } = limited(&limits);
         let update = ContainerUpdateBody { memory, memory_swap, nano_cpus, pids_limit, ..Default::default() };
-        let name = &self.name;
-        self.engine
-            .run(async |docker| docker.update_container(name, update).await.context("cannot change the limits"))
-            .is_ok()
+        let (engine, name) = (self.engine.clone(), self.name.clone());
+        Some(Box::new(move || engine.update_container(&name, update).is_ok()))
     }
 }
 

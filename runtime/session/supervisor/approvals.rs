@@ -41,12 +41,15 @@ impl Supervisor {
             return Ok(Ruling::Unapproved(request, denial));
         }
         let timeout = self.policy().approvals.timeout;
-        asked.request = self.trace.borrow().progress().last_request + 1;
+        asked.request = self.recorder.progress().last_request + 1;
         asked.id = format!("{}:{}", self.session.name, asked.request);
         asked.expires = humantime::format_rfc3339_seconds(SystemTime::now() + timeout.0).to_string();
-        self.record(&Record::Ask(asked.clone()))?;
+        self.record(Record::Ask(asked.clone()));
         let answered = match self.answer_for_session(&asked) {
-            Some(answered) => self.record(&Record::Answer(answered.clone())).map(|()| answered)?,
+            Some(answered) => {
+                self.record(Record::Answer(answered.clone()));
+                answered
+            }
             None => self.wait_for_answer(&asked, timeout.0).await?,
         };
         if answered.approved {
@@ -65,7 +68,7 @@ impl Supervisor {
                 .hint("`pinfold approvals` lists the requests that are")
         })?;
         (answered.call, answered.rules) = (asked.call, asked.rules);
-        self.record(&Record::Answer(answered.clone()))?;
+        self.record(Record::Answer(answered.clone()));
         let _ = process.send(answered);
         // An answer for the session covers those that are waiting too.
         self.approvals
@@ -77,8 +80,8 @@ impl Supervisor {
 
     /// What a person has already said about these rules for the whole session.
     fn answer_for_session(&self, asked: &Asked) -> Option<Answered> {
-        let trace = self.trace.borrow();
-        let said: Vec<_> = asked.rules.iter().map(|rule| trace.progress().answers.get(rule)).collect();
+        let progress = self.recorder.progress();
+        let said: Vec<_> = asked.rules.iter().map(|rule| progress.answers.get(rule)).collect();
         let refusal = said.iter().flatten().find(|answered| !answered.approved);
         let earlier = refusal.or(said.first()?.as_ref().filter(|_| said.iter().all(Option::is_some)))?;
         let (request, call, rules) = (asked.request, asked.call, asked.rules.clone());
@@ -103,7 +106,8 @@ impl Supervisor {
         let job = self.job(asked.call).or_else(|| self.job(asked.job));
         let (Some(job), true) = (job, self.approvals.waiting.borrow().len() < MOST_WAITING) else {
             let answered = by_default("too many requests are waiting");
-            return self.record(&Record::Answer(answered.clone())).map(|()| answered);
+            self.record(Record::Answer(answered.clone()));
+            return Ok(answered);
         };
         let (sender, mut answer) = oneshot::channel();
         self.approvals.waiting.borrow_mut().insert(asked.request, (asked.clone(), sender));

@@ -6,13 +6,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::{JoinSet, spawn_local};
+use tokio::task::JoinSet;
 
 use super::build::Parts;
 use super::channel::Channel;
 use super::state::{Phase, Supervisor};
 use crate::egress::Egress;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::guest::protocol::Order;
 use crate::sandbox::Groundwork;
 use crate::session::protocol::{Launch, Reply};
@@ -108,13 +108,14 @@ async fn serve(
         .and_then(|()| tokio::net::UnixListener::from_std(listener))
         .context("cannot listen for clients")?;
     let mut terminate = signal(SignalKind::terminate()).context("cannot catch signals")?;
-    let helpers = [
-        spawn_local(supervisor.clone().hear_guest()),
-        spawn_local(supervisor.clone().watch_processes()),
-        spawn_local(supervisor.clone().watch_disk()),
-        spawn_local(supervisor.clone().feed_sinks()),
-        spawn_local(rest_when_idle(supervisor.clone())),
-    ];
+    let mut helpers = JoinSet::new();
+    helpers.spawn_local(supervisor.clone().hear_guest());
+    helpers.spawn_local(supervisor.clone().watch_processes());
+    helpers.spawn_local(supervisor.clone().watch_disk());
+    helpers.spawn_local(supervisor.clone().watch_ceilings());
+    helpers.spawn_local(supervisor.clone().keep_writing());
+    helpers.spawn_local(supervisor.clone().feed_sinks());
+    helpers.spawn_local(rest_when_idle(supervisor.clone()));
     let mut clients = JoinSet::new();
     let (this, launcher) =
         (supervisor.clone(), Channel::new(launcher, Inbox::default()).context("cannot listen to the launcher")?);
@@ -132,6 +133,8 @@ async fn serve(
         tokio::select! {
             _ = phase.wait_for(|phase| !matches!(phase, Phase::Running)) => break,
             _ = terminate.recv() => supervisor.request_stop("terminated", true),
+            // Without one of these, some limit would no longer hold.
+            Some(_) = helpers.join_next() => drop(supervisor.fail(Error::new("a part of the supervisor has failed"))),
             Some(_) = clients.join_next() => {}
             accepted = listener.accept() => {
                 let this = supervisor.clone();
@@ -148,12 +151,12 @@ async fn serve(
     egress.close().await;
     let stopped = supervisor.shut_down().await;
     supervisor.holdings.take();
-    helpers.iter().for_each(tokio::task::JoinHandle::abort);
+    helpers.abort_all();
     supervisor.phase.send_replace(Phase::Stopped(stopped.clone()));
     let _ = tokio::time::timeout(LAST_WORDS, clients.join_all()).await;
-    supervisor.tidy_up(&*stopped?).context("cannot tidy up")?;
+    supervisor.tidy_up(&*stopped?).await?;
     // Before the exit, which waits for the kernel to take the watches and mounts apart.
-    supervisor.trace.borrow().unlock().context("cannot unlock the trace")
+    supervisor.with_trace(|trace| trace.unlock().context("cannot unlock the trace")).await
 }
 
 async fn rest_when_idle(supervisor: Rc<Supervisor>) {

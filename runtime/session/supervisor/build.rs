@@ -12,6 +12,7 @@ use rustix::process::{Resource, Rlimit};
 
 use super::channel::Channel;
 use super::disk::Disk;
+use super::recorder::Recorder;
 use super::state::{Clocks, Phase, Supervisor};
 use crate::egress;
 use crate::error::{Context, Error, Result};
@@ -205,7 +206,7 @@ impl Parts {
             session,
             header,
             store,
-            trace: trace.into(),
+            recorder: Recorder::new(trace),
             container,
             workspace: Arc::new(workspace.into()),
             protected,
@@ -228,8 +229,9 @@ impl Parts {
         if is_reused {
             supervisor.settle().await?;
         }
-        supervisor.record(&Record::Start(start))?;
-        supervisor.record_ceilings()?;
+        supervisor.record(Record::Start(start));
+        supervisor.record_ceilings();
+        supervisor.flush().await?;
         supervisor.hold_for_plan()?;
         supervisor.send_head().await?;
 

@@ -5,15 +5,16 @@ use std::rc::Rc;
 
 use tokio::time::Instant;
 
+use super::capture::Capture;
 use super::channel::Channel;
 use super::run::Ran;
 use super::state::Supervisor;
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::guest::protocol::Action;
 use crate::policy::{Account, Denial, DenialKind, Tool};
 use crate::session::protocol::{Answer, CallRequest, Dropped, Output, Reply};
 use crate::store::Id;
-use crate::trace::{Call, Caller, Outcome, Record, Step, Streams};
+use crate::trace::{Call, Caller, Outcome, Record, Step};
 use crate::workspace::Patterns;
 
 /// Bytes of the arguments, and of the variables, of a call that the budget has no room for.
@@ -65,14 +66,15 @@ impl Supervisor {
     /// Numbers a call, and records it whether or not the budget has room for it. If not, also returns why.
     pub async fn admit(&self, mut call: Call) -> Result<(Call, Option<(Account, Denial)>)> {
         let mut workspace = self.settle().await?;
-        // Nothing from here on waits, so no other caller can come between the look at the budget and the spending of it.
         self.check_running()?;
-        if let Some(reason) = &self.trace.borrow().progress().standing.task.blocked {
+        self.heed_ceilings(&mut workspace).await?;
+        // Nothing waits from here to the record, so no caller can come between the look at the budget and its spending.
+        self.check_running()?;
+        if let Some(reason) = &self.recorder.progress().standing.task.blocked {
             return Err(crate::error::Error::new(format!("the task is blocked: {reason}")));
         }
-        self.heed_ceilings(&mut workspace)?;
         self.bound(&mut call);
-        call.call = self.trace.borrow().progress().last_call + 1;
+        call.call = self.recorder.progress().last_call + 1;
         call.attempt =
             format!("{:.32}", Id::of_value(&(call.tool, &call.argv, &call.cwd, &call.env, workspace.content())));
         let spent = self.ledger(|ledger| {
@@ -91,8 +93,13 @@ impl Supervisor {
                 is_kept
             });
         }
-        self.record(&Record::Call(call.clone()))?;
+        self.record(Record::Call(call.clone()));
         self.open.send_modify(|open| open.add(&call));
+        drop(workspace);
+        if let Err(error) = self.flush().await {
+            self.open.send_modify(|open| open.remove(call.call));
+            return Err(error);
+        }
         Ok((call, spent))
     }
 
@@ -103,24 +110,22 @@ impl Supervisor {
             self.until_disconnected(call.call).await;
         }
         let step = async {
-            let (workspace, _pin) = (self.workspace.clone().lock_owned().await, self.pin()?);
-            let (workspace, checkpoint) = self.checkpoint(workspace).await?;
-            let [stdin, stdout, stderr] = [&ran.input, &ran.output[0], &ran.output[1]].map(|capture| {
-                capture.store(&self.store).context("cannot store a call's output").map_err(|error| self.fail(error))
-            });
+            let (streams, _pin) =
+                self.store_streams([&ran.input, &ran.output[0], &ran.output[1]].map(Capture::kept)).await?;
+            let (workspace, checkpoint) = self.checkpoint(self.workspace.clone().lock_owned().await).await?;
             let job = self.job(call.call);
             let step = Step {
                 call: Some(call.call),
                 duration_ms,
                 usage: ran.usage,
-                streams: Streams { stdin: stdin?, stdout: stdout?, stderr: stderr? },
+                streams,
                 // A job can be refused something while the checkpoint is taken.
                 denials: ran.denials.iter().cloned().chain(job.iter().flat_map(|job| job.denials.take())).collect(),
                 overlaps: self.open.borrow().overlaps(call.call).to_vec(),
                 has_job: job.is_some(),
                 ..Step::new(call.tool, ran.ending)
             };
-            self.record_step(&workspace, checkpoint, step)
+            self.record_step(&workspace, checkpoint, step).await
         };
         let step = step.await;
         self.open.send_modify(|open| open.remove(call.call));

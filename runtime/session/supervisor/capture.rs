@@ -40,20 +40,33 @@ impl Capture {
 
     /// What was kept, with a line where bytes were dropped.
     pub fn shown(&self) -> Vec<u8> {
-        Stream::mark_gap(self.head.len() as u64, self.dropped, self.kept())
+        Stream::mark_gap(self.head.len() as u64, self.dropped, self.bytes())
     }
 
     /// `None` if nothing came.
-    pub fn store(&self, store: &Store) -> io::Result<Option<Stream>> {
+    pub fn kept(&self) -> Option<Kept> {
         if self.head.is_empty() && self.tail.is_empty() && self.dropped == 0 {
-            return Ok(None);
+            return None;
         }
-        Ok(Some(Stream { blob: store.put(&self.kept())?, head: self.head.len() as u64, dropped: self.dropped }))
+        Some(Kept { bytes: self.bytes(), head: self.head.len() as u64, dropped: self.dropped })
     }
 
-    fn kept(&self) -> Vec<u8> {
+    fn bytes(&self) -> Vec<u8> {
         let (first, second) = self.tail.as_slices();
         [&self.head, first, second].concat()
+    }
+}
+
+/// A stream that has yet to be stored.
+pub struct Kept {
+    bytes: Vec<u8>,
+    head: u64,
+    dropped: u64,
+}
+
+impl Kept {
+    pub fn store(self, store: &Store) -> io::Result<Stream> {
+        Ok(Stream { blob: store.put(&self.bytes)?, head: self.head, dropped: self.dropped })
     }
 }
 

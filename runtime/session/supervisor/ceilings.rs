@@ -1,6 +1,7 @@
 //! Keeps a running session within its ceilings, as they are at each call.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::state::Supervisor;
 use crate::error::{Context, Error, Result};
@@ -9,18 +10,36 @@ use crate::policy::{Ceiling, Policy};
 use crate::trace::Record;
 use crate::workspace::{Patterns, Workspace};
 
+/// While there are jobs. Otherwise the next call is soon enough.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
 impl Supervisor {
+    pub async fn watch_ceilings(self: Rc<Self>) {
+        loop {
+            self.until_busy().await;
+            tokio::time::sleep(LOOK_EVERY).await;
+            if self.is_running()
+                && let Ok(mut workspace) = self.workspace.try_lock()
+            {
+                // If one can't be read, the last stays in force for jobs, and the next call says why.
+                let _ = self.heed_ceilings(&mut workspace).await;
+            }
+        }
+    }
+
     /// Takes in any change to the ceilings. One that can't be read lets nothing run.
-    pub fn heed_ceilings(&self, workspace: &mut Workspace) -> Result<()> {
+    pub async fn heed_ceilings(&self, workspace: &mut Workspace) -> Result<()> {
         let old = self.policy();
         if Ceiling::are_current(&old.ceilings) {
             return Ok(());
         }
         let ceilings = Ceiling::load_all(&old.ceilings.iter().map(|ceiling| ceiling.path.clone()).collect::<Vec<_>>())?;
         let new = Policy::clone(&old).under(ceilings);
-        let fixed =
-            fixed_at_start(&old, &new, &self.standing().start.map(|start| start.env_passed).unwrap_or_default())
-                .or((!self.container.limit(&old.limits, &new.limits)).then_some("[limits]"));
+        let passed = self.standing().start.map(|start| start.env_passed).unwrap_or_default();
+        let mut fixed = fixed_at_start(&old, &new, &passed);
+        if !self.container.limit(&old.limits, &new.limits).await {
+            fixed = fixed.or(Some("[limits]"));
+        }
         if let Some(what) = fixed {
             let (name, reason) = (
                 &self.session.name,
@@ -38,23 +57,17 @@ impl Supervisor {
         self.disk.set_limit(new.limits.disk.0);
         self.order(&Order::Rules(Box::new(new.command_rules())));
         self.policy.replace(Rc::new(new));
-        self.record_ceilings()
+        self.record_ceilings();
+        Ok(())
     }
 
-    pub fn record_ceilings(&self) -> Result<()> {
+    pub fn record_ceilings(&self) {
         let policy = self.policy();
-        if policy.ceilings.iter().map(Ceiling::identity).eq(self
-            .trace
-            .borrow()
-            .progress()
-            .standing
-            .ceilings
-            .iter()
-            .cloned())
+        if policy.ceilings.iter().map(Ceiling::identity).eq(self.recorder.progress().standing.ceilings.iter().cloned())
         {
-            return Ok(());
+            return;
         }
-        self.record(&Record::Ceilings { ceilings: policy.ceilings.clone() })
+        self.record(Record::Ceilings { ceilings: policy.ceilings.clone() });
     }
 }
 

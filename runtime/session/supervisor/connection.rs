@@ -41,7 +41,7 @@ impl Supervisor {
 
     /// Nothing may follow the record of the stop.
     fn check_not_stopped(&self) -> Result<()> {
-        if matches!(*self.phase.borrow(), Phase::Stopped(_)) || !self.trace.borrow().progress().running {
+        if matches!(*self.phase.borrow(), Phase::Stopped(_)) || !self.recorder.progress().running {
             Err(Error::new("the session was stopping; try again"))
         } else {
             Ok(())
@@ -53,7 +53,11 @@ impl Supervisor {
             let peer = rustix::net::sockopt::socket_peercred(client.socket()).context("cannot tell who is calling")?;
             Ok::<_, Error>(Caller { uid: peer.uid.as_raw(), pid: peer.pid.as_raw_pid(), via: via.into() })
         };
-        let standing = || Reply::Standing(Box::new(self.live(self.standing())));
+        // Its caller may go on to read the trace, which must have got as far.
+        let standing = async || {
+            let live = self.live(self.standing());
+            self.flush().await.map(|()| Reply::Standing(Box::new(live)))
+        };
         Ok(match request {
             Request::Call(request) => {
                 let caller = caller(&request.via)?;
@@ -64,7 +68,7 @@ impl Supervisor {
                 if settle && self.is_running() {
                     self.settle().await?;
                 }
-                standing()
+                standing().await?
             }
             Request::Jobs => {
                 let processes =
@@ -96,22 +100,25 @@ impl Supervisor {
             Request::Post(postings) => {
                 self.check_not_stopped()?;
                 let caller = caller(&postings.via)?;
-                postings.records(caller).try_for_each(|record| self.record(&record))?;
-                standing()
+                postings.records(caller).for_each(|record| self.record(record));
+                standing().await?
             }
             Request::Approvals => Reply::Approvals(self.approvals.waiting()),
             Request::Decide(answered) => {
                 let caller = Some(caller(answered.caller.as_ref().map_or("", |caller| &caller.via))?);
-                self.decide(Answered { caller, because: None, ..answered }).map(|()| Reply::Done)?
+                self.decide(Answered { caller, because: None, ..answered })?;
+                self.flush().await?;
+                Reply::Done
             }
             Request::Rewind { rewind, via } => Reply::Rewound(self.rewind(rewind, caller(&via)?).await?),
             Request::Amend(record) => {
                 self.check_not_stopped()?;
                 match *record {
-                    Record::Task(record) => self.record_task(record)?,
-                    Record::Apply(_) => self
-                        .record(&record)
-                        .and_then(|()| self.trace.borrow().sync().context("cannot sync the trace"))?,
+                    Record::Task(record) => self.record_task(record).await?,
+                    Record::Apply(_) => {
+                        self.record(*record);
+                        self.with_trace(|trace| trace.sync().context("cannot sync the trace")).await?;
+                    }
                     _ => return Err(Error::new("that record is the supervisor's own to write")),
                 }
                 Reply::Done

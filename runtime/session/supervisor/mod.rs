@@ -17,6 +17,7 @@ mod network;
 mod notify;
 mod open;
 mod outlet;
+mod recorder;
 mod reports;
 mod rewind;
 mod run;

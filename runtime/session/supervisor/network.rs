@@ -34,13 +34,17 @@ impl Inside for Supervisor {
             .ok_or_else(|| io::Error::other("the guest could not make a socket"))
     }
 
-    fn opening(&self, connection: &Connection) -> Result<()> {
+    fn opening(&self, connection: &Connection) {
         match &connection.denial {
             Some(denial) => self.note_denial(connection.peer.call, connection.peer.pid.unwrap_or(1), denial.clone()),
             None => self.connections.send_modify(|open| _ = open.insert(connection.id, connection.peer.call)),
         }
         self.note_activity(connection.peer.call);
-        self.record(&Record::Connect(connection.clone()))
+        self.record(Record::Connect(connection.clone()));
+    }
+
+    async fn until_recorded(&self) -> Result<()> {
+        self.flush().await
     }
 
     fn closed(&self, connection: &Connection) {
@@ -51,7 +55,7 @@ impl Inside for Supervisor {
             self.note_denial(connection.peer.call, connection.peer.pid.unwrap_or(1), denial);
         }
         self.note_activity(connection.peer.call);
-        let _ = self.record(&Record::Disconnect(connection.clone()));
+        self.record(Record::Disconnect(connection.clone()));
         self.connections.send_modify(|open| _ = open.remove(&connection.id));
     }
 }

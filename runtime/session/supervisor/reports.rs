@@ -12,13 +12,22 @@ use crate::workspace::Room;
 
 /// Past this many, reading every file again is cheaper than remembering which were linked.
 pub const MOST_LINKED: usize = 200_000;
+/// Bytes of reports that may wait to be written.
+const MOST_UNWRITTEN: usize = 32 << 20;
 
 impl Supervisor {
     /// Runs until the guest has gone.
     pub async fn hear_guest(self: Rc<Self>) {
         let heard: Result<()> = async {
+            let mut heard_bytes = 0;
             while let Some((report, bytes)) = self.guest.receive().await.context("cannot understand the guest")? {
-                self.act_on(report, &bytes)?;
+                // A disk that can't keep up slows the guest down, so that records don't pile up in memory.
+                heard_bytes += size_of_record(&report) + bytes.len();
+                self.act_on(report, bytes)?;
+                if heard_bytes > MOST_UNWRITTEN {
+                    heard_bytes = 0;
+                    let _ = self.flush().await;
+                }
             }
             let or_engine =
                 if self.header.backend == crate::trace::Backend::Docker { ", or its engine stopped" } else { "" };
@@ -38,7 +47,7 @@ impl Supervisor {
         }
     }
 
-    fn act_on(self: &Rc<Self>, report: Report, bytes: &[u8]) -> Result<()> {
+    fn act_on(self: &Rc<Self>, report: Report, bytes: Vec<u8>) -> Result<()> {
         let job = |call| {
             self.job(call).ok_or_else(|| Error::new(format!("the guest spoke of call {call}, which is not running")))
         };
@@ -56,8 +65,8 @@ impl Supervisor {
                 }
                 job.state.send_modify(|state| (state.not_started, state.finished) = (Some(error), true));
             }
-            Report::Process(process) => self.record_process(*process, bytes)?,
-            Report::Ask { question, call, about } => self.answer(question, call, about)?,
+            Report::Process(process) => self.record_process(*process, bytes),
+            Report::Ask { question, call, about } => self.answer(question, call, about),
             Report::Linking(path) => {
                 let mut linked = self.linked.borrow_mut();
                 if linked.len() <= MOST_LINKED && path.is_plain_relative() {
@@ -88,10 +97,9 @@ impl Supervisor {
         Ok(())
     }
 
-    fn record_process(&self, mut process: Process, script: &[u8]) -> Result<()> {
-        let _pin = process.script.as_ref().map(|_| self.pin()).transpose()?;
+    fn record_process(&self, mut process: Process, script: Vec<u8>) {
         if let Some(described) = process.script.as_mut().filter(|described| !script.is_empty() || described.size == 0) {
-            described.blob = self.store.put(script).context("cannot store a script")?;
+            described.blob = self.recorder.add_blob(script);
         }
         self.note_activity(Some(process.call));
         process.denial.iter().for_each(|denial| self.note_denial(Some(process.call), process.pid, denial.clone()));
@@ -103,51 +111,50 @@ impl Supervisor {
             };
             job.state.send_modify(|state| state.launched = Some(launched));
         }
-        self.record(&Record::Process(process))
+        self.record(Record::Process(process));
     }
 
-    fn answer(self: &Rc<Self>, question: u64, call: CallId, about: Question) -> Result<()> {
+    fn answer(self: &Rc<Self>, question: u64, call: CallId, about: Question) {
         let this = self.clone();
-        let reply = move |refusal: Option<Denial>| {
-            this.order(&Order::Answer { question, ruling: refusal.map_or(Ruling::Allow, Ruling::Refuse) })
-        };
-        let this = self.clone();
-        match about {
-            Question::Count { rules, subject } => reply(self.count(call, rules, subject)?),
-            Question::Approve { pid, exe, argv, rules, denial } => {
-                let job = self.job(call).and_then(|job| job.agent).unwrap_or(call);
-                let Denial { subject, reason, started_by, .. } = Denial::clone(&denial);
-                let asked = Asked { call, job, pid, exe, argv, subject, rules, reason, started_by, ..Asked::default() };
-                tokio::task::spawn_local(async move {
-                    let ruling = this.approve(asked, Denial::clone(&denial)).await.unwrap_or(Ruling::Refuse(*denial));
-                    this.order(&Order::Answer { question, ruling });
-                });
+        tokio::task::spawn_local(async move {
+            let ruling = match about {
+                Question::Open { pid, argv, cwd } => {
+                    return this.perform_for_agent(question, call, pid, argv, cwd).await;
+                }
+                Question::Count { rules, subject } => {
+                    this.count(call, rules, subject).map_or(Ruling::Allow, Ruling::Refuse)
+                }
+                Question::Approve { pid, exe, argv, rules, denial } => {
+                    let job = this.job(call).and_then(|job| job.agent).unwrap_or(call);
+                    let Denial { subject, reason, started_by, .. } = Denial::clone(&denial);
+                    let asked =
+                        Asked { call, job, pid, exe, argv, subject, rules, reason, started_by, ..Asked::default() };
+                    this.approve(asked, Denial::clone(&denial)).await.unwrap_or(Ruling::Refuse(*denial))
+                }
+                Question::Space(bytes) => this.reserve(call, bytes).await.map_or(Ruling::Allow, Ruling::Refuse),
+                Question::Rename(folders) => {
+                    this.make_renamable(folders).await;
+                    Ruling::Allow
+                }
+            };
+            // A count or an approval is in the trace before the exec goes on.
+            if this.flush().await.is_ok() {
+                this.order(&Order::Answer { question, ruling });
             }
-            Question::Open { pid, argv, cwd } => {
-                drop(tokio::task::spawn_local(this.perform_for_agent(question, call, pid, argv, cwd)))
-            }
-            Question::Space(bytes) => {
-                drop(tokio::task::spawn_local(async move { reply(this.reserve(call, bytes).await) }))
-            }
-            Question::Rename(folders) => drop(tokio::task::spawn_local(async move {
-                this.make_renamable(folders).await;
-                reply(None);
-            })),
-        }
-        Ok(())
+        });
     }
 
     /// Spends one from each counted rule, or from none. It is recorded before the exec goes on.
-    fn count(&self, call: CallId, rules: Vec<String>, subject: String) -> Result<Option<Denial>> {
+    fn count(&self, call: CallId, rules: Vec<String>, subject: String) -> Option<Denial> {
         let accounts: Vec<_> = rules.into_iter().map(Account::Command).collect();
         let refusal = self.ledger(|ledger| {
             let spent = accounts.iter().find(|account| ledger.left_of(account).is_none_or(|left| left == 0))?;
             Some(ledger.denial(spent, subject, self.session.name.as_str()))
         });
         for account in accounts.into_iter().filter(|_| refusal.is_none()) {
-            self.record(&Record::Charge(Posting { account, amount: 1, caller: None, call: Some(call) }))?;
+            self.record(Record::Charge(Posting { account, amount: 1, caller: None, call: Some(call) }));
         }
-        Ok(refusal)
+        refusal
     }
 
     async fn reserve(&self, call: CallId, bytes: u64) -> Option<Denial> {
@@ -192,6 +199,16 @@ impl Supervisor {
         if let Err(error) = moved.await {
             tracing::warn!("cannot prepare a folder for renaming: {error}");
         }
+    }
+}
+
+/// Roughly.
+fn size_of_record(report: &Report) -> usize {
+    match report {
+        Report::Process(process) => {
+            1024 + process.argv.iter().map(|word| word.len() + size_of::<Text>()).sum::<usize>()
+        }
+        _ => 0,
     }
 }
 

@@ -3,17 +3,17 @@
 use tokio::time::Instant;
 
 use super::state::{Supervisor, blocking};
-use super::steps::Locked;
+use super::steps::{Locked, Pinned};
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::Order;
 use crate::session::rewind::{Rewind, Rewound};
 use crate::store::TreeId;
 use crate::trace::{Caller, Outcome, Step};
-use crate::workspace::{Checkpoint, Undone};
+use crate::workspace::Undone;
 
 impl Supervisor {
     pub async fn rewind(&self, rewind: Rewind, caller: Caller) -> Result<Rewound> {
-        let (began, _pin) = (Instant::now(), self.pin()?);
+        let (began, _pin) = (Instant::now(), self.pin().await?);
         let workspace = self.workspace.clone().lock_owned().await;
         self.check_running()?;
         let jobs: Vec<_> = self.all_jobs().iter().filter(|job| job.agent.is_none()).map(|job| job.call).collect();
@@ -34,8 +34,9 @@ impl Supervisor {
             step.rewind
                 .iter_mut()
                 .for_each(|what| *if is_paused { &mut what.paused } else { &mut what.ended } = jobs.clone());
-            let step = self.record_step(&workspace, checkpoint, step)?;
-            std::fs::remove_file(self.session.folders().unsound()).context("cannot finish the rollback")?;
+            let step = self.record_step(&workspace, checkpoint, step).await?;
+            let marker = self.session.folders().unsound();
+            self.on_disk(move || std::fs::remove_file(marker)).await.context("cannot finish the rollback")?;
             Ok(step)
         };
         let step: Result<Step> = step.await;
@@ -43,9 +44,10 @@ impl Supervisor {
         step.map(Rewound::from)
     }
 
-    async fn move_to(&self, mut workspace: Locked, target: TreeId) -> Result<(Locked, Checkpoint)> {
+    async fn move_to(&self, mut workspace: Locked, target: TreeId) -> Result<(Locked, Pinned)> {
         // Until the step is recorded, a crash leaves a working copy that is neither tree.
-        std::fs::write(self.session.folders().unsound(), "").context("cannot begin the rollback")?;
+        let marker = self.session.folders().unsound();
+        self.on_disk(move || std::fs::write(marker, "")).await.context("cannot begin the rollback")?;
         let disk = self.disk.clone();
         let (workspace, moved) = blocking(move || {
             let moved = crate::sys::rights::borrowing(|| workspace.move_to(target, &*disk));
@@ -54,6 +56,7 @@ impl Supervisor {
         .await;
         let checkpoint =
             moved.map_err(|cause| self.fail(Error::new(format!("cannot rewrite the workspace: {cause}"))))?;
-        Ok((workspace, checkpoint))
+        // The rollback holds the pin.
+        Ok((workspace, Pinned { checkpoint, pin: None }))
     }
 }

@@ -16,7 +16,7 @@ use crate::guest::protocol::{Order, Spawn};
 use crate::policy::{Denial, Span};
 use crate::session::protocol::Reply;
 use crate::session::protocol::{CallRequest, Input, Output, Request};
-use crate::trace::{Call, Ending, Enforcer, JobEnd, Outcome, Record, Streams, Usage};
+use crate::trace::{Call, Ending, Enforcer, JobEnd, Outcome, Record, Usage};
 
 /// What is kept of a stream when the session has no disk left.
 const LEAST_OUTPUT: u64 = 4096;
@@ -223,23 +223,11 @@ impl Supervisor {
         outlets.iter_mut().zip(&job.output).for_each(|(outlet, capture)| outlet.drain(capture, None));
         // Its end comes after its call's step in the trace.
         let _ = self.open.subscribe().wait_for(|open| !open.contains(job.call)).await;
-        let _pin = self.pin();
-        match job
-            .output
-            .each_ref()
-            .map(|capture| capture.borrow().store(&self.store).context("cannot store a job's output"))
-        {
-            [Ok(stdout), Ok(stderr)] => {
-                let (streams, denials) = (Streams { stdin: None, stdout, stderr }, job.denials.take());
-                let _ = self.record(&Record::JobEnd(JobEnd {
-                    call: job.call,
-                    argv: job.argv.clone(),
-                    ending: job.ending(),
-                    streams,
-                    denials,
-                }));
-            }
-            [Err(error), _] | [_, Err(error)] => drop(self.fail(error)),
+        let [stdout, stderr] = job.output.each_ref().map(|capture| capture.borrow().kept());
+        if let Ok((streams, _pin)) = self.store_streams([None, stdout, stderr]).await {
+            let (argv, denials) = (job.argv.clone(), job.denials.take());
+            self.record(Record::JobEnd(JobEnd { call: job.call, argv, ending: job.ending(), streams, denials }));
+            let _ = self.flush().await;
         }
         self.jobs.send_modify(|jobs| drop(jobs.remove(&job.call)));
     }

@@ -1,7 +1,5 @@
 //! Stopping a session.
 
-use std::io;
-
 use super::state::{Phase, Supervisor};
 use crate::error::{Context, Result};
 use crate::sandbox;
@@ -21,35 +19,37 @@ impl Supervisor {
             Phase::Failing(error) => (error.message, false),
             Phase::Running | Phase::Stopped(_) => unreachable!("a stop is asked for, and made once"),
         };
+        self.flush().await?;
         // A call whose step could not be written is closed by the next command's recovery.
-        if let Some(error) = self.failure().filter(|_| !self.trace.borrow().progress().open.is_empty()) {
+        if let Some(error) = self.failure().filter(|_| !self.recorder.progress().open.is_empty()) {
             return Err(error);
         }
         let standing = Standing { unsaved: !is_saved, ..self.standing() };
         self.container.destroy().context("cannot remove the session's cgroups")?;
         sandbox::remove_copied(&self.session.folders().home, &self.policy().filesystem.home)
             .context("cannot remove the files copied from the home folder")?;
-        self.record(&Record::Stop(Stop { reason, crashed: false, standing: standing.clone() }))?;
+        self.record(Record::Stop(Stop { reason, crashed: false, standing: standing.clone() }));
+        self.flush().await?;
         if durably {
-            self.sync().context("cannot sync the session")?;
+            self.sync().await?;
         }
         self.hand_in().await?;
         Ok(Box::new(standing))
     }
 
     /// What is left to do once clients have their answers. The store has everything, so the working copy goes.
-    pub fn tidy_up(&self, standing: &Standing) -> io::Result<()> {
+    pub async fn tidy_up(&self, standing: &Standing) -> Result<()> {
         if !standing.unsaved {
-            fs::remove_path(&self.session.folders().view)?;
+            fs::remove_path(&self.session.folders().view).context("cannot remove the working copy")?;
         }
-        self.sync()?;
-        fs::remove_path(&self.session.marker())
+        self.sync().await?;
+        fs::remove_path(&self.session.marker()).context("cannot mark the session as stopped")
     }
 
     /// Objects reach the disk before the trace that names them.
-    fn sync(&self) -> io::Result<()> {
-        self.store.sync_base(&self.header.base)?;
-        self.store.sync()?;
-        self.trace.borrow().sync()
+    async fn sync(&self) -> Result<()> {
+        let step = "cannot sync the session";
+        self.store.sync_base(&self.header.base).and_then(|()| self.store.sync()).context(step)?;
+        self.with_trace(|trace| trace.sync().context(step)).await
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::state::{Supervisor, blocking};
 use crate::error::Result;
 use crate::session::sink::sinks_of;
+use crate::trace::Appender;
 
 const HEADS_EVERY: Duration = Duration::from_secs(1);
 
@@ -25,7 +26,7 @@ impl Supervisor {
         if sinks.is_empty() {
             return Ok(());
         }
-        let head = self.trace.borrow().signed_head()?;
+        let head = self.with_trace(Appender::signed_head).await?;
         blocking(move || session.send_head(&sinks, &head)).await
     }
 
@@ -33,7 +34,7 @@ impl Supervisor {
     pub async fn hand_in(&self) -> Result<()> {
         let (sinks, session) = (self.sinks(), self.session.clone());
         if !sinks.is_empty() {
-            let head = self.trace.borrow().signed_head()?;
+            let head = self.with_trace(Appender::signed_head).await?;
             blocking(move || session.hand_in(&sinks, &head)).await;
         }
         Ok(())

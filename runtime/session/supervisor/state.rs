@@ -15,7 +15,8 @@ use super::job::{Denials, Job};
 use super::network::Connections;
 use super::notify::Notifier;
 use super::open::OpenCalls;
-use crate::error::{Context, Error, Result};
+use super::recorder::Recorder;
+use crate::error::{Error, Result};
 use crate::guest::protocol::{Order, Survey, Wanted};
 use crate::policy::{Denial, Ledger, Policy};
 use crate::sandbox::Container;
@@ -23,9 +24,9 @@ use crate::session::Session;
 pub use crate::session::blocking;
 use crate::session::protocol::Live;
 use crate::session::stored::stopped;
-use crate::store::{Pin, Store};
+use crate::store::Store;
 use crate::text::Text;
-use crate::trace::{CallId, Header, Meters, Outcome, Peer, Record, Standing, Writer};
+use crate::trace::{CallId, Header, Meters, Outcome, Peer, Standing};
 use crate::workspace::Workspace;
 
 /// A guest that takes longer than this to answer or to kill has failed.
@@ -47,7 +48,7 @@ pub struct Supervisor {
     /// The paths that are read-only mounts.
     pub protected: Vec<Text>,
     pub store: Arc<Store>,
-    pub trace: RefCell<Writer>,
+    pub recorder: Recorder,
     pub container: Container,
     pub guest: Channel,
     /// Held from a checkpoint until its step is recorded, so that steps and trees stay in order.
@@ -129,17 +130,7 @@ impl Supervisor {
     }
 
     fn is_open(&self, call: Option<CallId>) -> bool {
-        call.is_some_and(|call| self.trace.borrow().progress().open.contains_key(&call))
-    }
-
-    /// Appends to the trace. If that fails, the session stops.
-    pub fn record(&self, record: &Record) -> Result<()> {
-        let appended = self.trace.borrow_mut().append(record);
-        if matches!(record, Record::Step(_) | Record::Charge(_) | Record::Meters(_)) {
-            self.announce_budgets();
-        }
-        self.recorded.notify_one();
-        appended.map_err(|error| self.fail(error))
+        call.is_some_and(|call| self.recorder.progress().open.contains_key(&call))
     }
 
     /// Ends every process at once and stops the session. Returns the error for its caller to report.
@@ -187,11 +178,6 @@ impl Supervisor {
         }
     }
 
-    /// See [`Store::pin`].
-    pub fn pin(&self) -> Result<Pin> {
-        self.store.pin().context("cannot lock the store").map_err(|error| self.fail(error))
-    }
-
     pub fn meters(&self) -> Meters {
         let Clocks { before, began, cpu_ms } = &self.clocks;
         let cpu_ms = self.container.cgroups.cpu_time().map_or(cpu_ms.get(), |time| time.as_millis() as u64);
@@ -204,14 +190,13 @@ impl Supervisor {
 
     /// The ledger, with its clocks read now.
     pub fn ledger<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
-        let mut trace = self.trace.borrow_mut();
-        trace.advance(self.meters());
-        read(&trace.progress().standing.ledger)
+        self.recorder.advance(self.meters());
+        read(&self.recorder.progress().standing.ledger)
     }
 
     pub fn standing(&self) -> Standing {
         self.ledger(|_| ());
-        self.trace.borrow().progress().standing.clone()
+        self.recorder.progress().standing.clone()
     }
 
     pub fn live(&self, standing: Standing) -> Live {
@@ -227,6 +212,10 @@ impl Supervisor {
 
     pub fn job(&self, call: CallId) -> Option<Rc<Job>> {
         self.jobs.borrow().get(&call).cloned()
+    }
+
+    pub fn has_processes(&self) -> bool {
+        self.jobs.borrow().values().any(|job| !job.is_finished())
     }
 
     pub fn all_jobs(&self) -> Vec<Rc<Job>> {
@@ -268,7 +257,7 @@ impl Supervisor {
 
     /// Asks the guest about the processes. With none, or no guest, there is nothing to tell.
     pub async fn survey(&self, wanted: Wanted) -> Survey {
-        if self.jobs.borrow().values().all(|job| job.is_finished()) {
+        if !self.has_processes() {
             return Survey::default();
         }
         self.ask_guest(&self.askers.survey, &Order::Survey(wanted)).await

@@ -16,8 +16,10 @@ use crate::trace::{Record, TaskEvent, TaskRecord};
 const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Supervisor {
-    pub fn record_task(&self, record: TaskRecord) -> Result<()> {
-        self.record(&Record::Task(record.clone()))?;
+    pub async fn record_task(&self, record: TaskRecord) -> Result<()> {
+        self.record(Record::Task(record.clone()));
+        self.hold_for_plan()?;
+        self.flush().await?;
         let name = &self.session.name;
         let ask = |what: &str| {
             let message = format!("{name} waits for `pinfold approve {name}:{what}`");
@@ -31,7 +33,7 @@ impl Supervisor {
             TaskEvent::Verified(_) if self.standing().task.harness_waits().is_some() => ask("harness"),
             _ => {}
         }
-        self.hold_for_plan()
+        Ok(())
     }
 
     /// Makes the workspace read-only, or writable again, as the task now requires.

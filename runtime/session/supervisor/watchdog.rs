@@ -41,8 +41,6 @@ impl Supervisor {
             sleep(nap.min(self.time_left().max(Duration::from_millis(1)))).await;
             if let Ok(mut workspace) = self.workspace.try_lock() {
                 workspace.drain_events();
-                // If one can't be read, the last stays in force for jobs, and the next call says why.
-                let _ = self.is_running().then(|| self.heed_ceilings(&mut workspace));
             }
             if watches_memory || meters_cpu || self.is_held_by("processes", Enforcer::Rlimit) {
                 let survey = self
@@ -73,7 +71,9 @@ impl Supervisor {
                 last_meters = Instant::now();
                 let has_clock =
                     self.ledger(|ledger| ledger.left_of(&Account::Wall).or(ledger.left_of(&Account::Cpu)).is_some());
-                has_clock.then(|| self.record(&Record::Meters(self.meters())));
+                if has_clock {
+                    self.record(Record::Meters(self.meters()));
+                }
             }
         }
     }
@@ -155,7 +155,7 @@ impl Supervisor {
     }
 
     /// Returns whether it had to wait.
-    async fn until_busy(&self) -> bool {
+    pub async fn until_busy(&self) -> bool {
         let is_idle = self.jobs.borrow().is_empty();
         let _ = self.jobs.subscribe().wait_for(|jobs| !jobs.is_empty()).await;
         is_idle

@@ -1,0 +1,88 @@
+//! Timeouts and watchdogs keep running whatever else happens, and end nothing that is within its limits.
+
+use std::fs::File;
+use std::process::Child;
+
+use rustix::process::Signal;
+
+use crate::lab::{Lab, Ran, Session, as_each_user, eventually, is_alive, own_lab, signal};
+
+/// Waits for SIGUSR1, runs its first argument, and stays.
+const ON_SIGNAL: &str = "import os, signal, sys, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]); os.close(os.open('/dev/shm/ready' + sys.argv[2], os.O_CREAT))
+signal.sigwait([signal.SIGUSR1]); exec(sys.argv[1]); time.sleep(999)";
+const FILL_MEMORY: &str = "x = b'x' * (300 << 20)";
+
+/// The host's id of the oldest process of `program` whose last argument is `tag`.
+fn tagged(lab: &Lab, program: &str, tag: &str) -> i64 {
+    let find = || lab.try_host(&format!("pgrep -of '^{program} .*{tag}$'")).out.trim().parse().ok();
+    eventually(tag, || find().is_some());
+    find().unwrap()
+}
+
+/// Starts a job that runs `code` when it gets SIGUSR1, and returns its id on the host.
+fn waiting_job(lab: &Lab, session: &Session, code: &str) -> i64 {
+    let tag = &session.name;
+    session.ask("exec", &["--background", "--", "python3", "-c", ON_SIGNAL, code, tag]).ok();
+    session.sh(&format!("until test -e /dev/shm/ready{tag}; do sleep .01; done")).ok();
+    tagged(lab, "python3", tag)
+}
+
+/// Starts a call that goes on making records until its timeout, and returns its process's id on the host.
+fn endless_call(lab: &Lab, session: &Session) -> (Child, i64) {
+    let argv = ["--timeout", "5s", "--", "sh", "-c", "echo begun; while :; do sleep .1; done", &session.name];
+    let call = session.command("exec", &argv).spawn().unwrap();
+    (call, tagged(lab, "sh", &session.name))
+}
+
+#[test]
+fn limits_hold_while_the_store_is_locked() {
+    as_each_user(|lab| {
+        let (memory, disk, time) =
+            (lab.start("limits.memory = '100MB'"), lab.start("limits.disk = '20MiB'"), lab.start(""));
+        let fill_disk = "for n in range(8): open(f'/tmp/{n}', 'wb').write(bytes(8 << 20))";
+        let greedy = [waiting_job(lab, &memory, FILL_MEMORY), waiting_job(lab, &disk, fill_disk)];
+        let (first, endless) = endless_call(lab, &time);
+
+        let store = File::open(lab.path("state/store")).unwrap();
+        store.lock().unwrap();
+        let others =
+            [&memory, &disk, &time].map(|session| session.command("exec", &["--", "echo", "late"]).spawn().unwrap());
+        eventually("the timeout", || !is_alive(endless));
+        for job in greedy {
+            signal(job as u32, Signal::USR1);
+            eventually("the watchdog", || !is_alive(job));
+        }
+        store.unlock().unwrap();
+
+        Ran::of(first).fails(124, "timeout");
+        for other in others {
+            assert_eq!(Ran::of(other).out, "late\n");
+        }
+    });
+}
+
+/// A small file system for the state folder, which can be frozen.
+struct SlowDisk<'a>(&'a Lab);
+
+impl Drop for SlowDisk<'_> {
+    fn drop(&mut self) {
+        self.0.try_host("/sbin/fsfreeze -u ../state || true; $PINFOLD rm --force $(ls ../state/sessions) || true; umount -l ../state");
+    }
+}
+
+#[test]
+#[ignore = "needs root, for a loop device"]
+fn limits_hold_while_the_disk_does_not_answer() {
+    let lab = &own_lab();
+    lab.host("truncate -s 64M ../disk; /sbin/mke2fs -qt ext4 ../disk; mkdir ../state; mount -o loop ../disk ../state; chmod 700 ../state");
+    let _disk = SlowDisk(lab);
+    let session = lab.start("");
+    let (call, endless) = endless_call(lab, &session);
+    lab.host("/sbin/fsfreeze -f ../state");
+    eventually("the timeout", || !is_alive(endless));
+    lab.host("/sbin/fsfreeze -u ../state");
+    Ran::of(call).fails(124, "timeout");
+    session.ask("stop", &[]).ok();
+    session.ask("audit", &[]).ok();
+}
