@@ -13,7 +13,8 @@ use crate::error::{Context, Error, Result};
 use crate::text::Text;
 
 /// In seconds, until the head of an answer.
-const PATIENCE: u64 = 300;
+const TIMEOUT: u64 = 300;
+const SHORT_TIMEOUT: u64 = 20;
 /// Versions 1.x of the API. Docker 20 to 28 take the first, and Docker 25 and later the second.
 const USUAL_VERSIONS: [usize; 2] = [41, 44];
 
@@ -41,13 +42,19 @@ impl Engine {
 
     /// Runs `work` to its end, on a thread of its own, so that the caller may be in an event loop.
     pub fn run<T: Send>(&self, work: impl AsyncFnOnce(&Docker) -> Result<T> + Send) -> Result<T> {
-        self.run_at(None, work)
+        self.run_at(None, TIMEOUT, work)
+    }
+
+    /// For what a running session waits on, which an engine that hangs must not hold up for long.
+    fn run_briefly<T: Send>(&self, work: impl AsyncFnOnce(&Docker) -> Result<T> + Send) -> Result<T> {
+        self.run_at(None, SHORT_TIMEOUT, work)
     }
 
     /// Without a `version` of the API, it agrees on one first.
     fn run_at<T: Send>(
         &self,
         version: Option<&ClientVersion>,
+        timeout: u64,
         work: impl AsyncFnOnce(&Docker) -> Result<T> + Send,
     ) -> Result<T> {
         let unreachable = |cause: &dyn std::fmt::Display| {
@@ -59,7 +66,7 @@ impl Engine {
         crate::sys::reactor::run_apart(async || {
             let docker = Docker::connect_with_unix(
                 &self.socket.to_string_lossy(),
-                PATIENCE,
+                timeout,
                 version.unwrap_or(bollard::API_DEFAULT_VERSION),
             );
             let docker = docker.map_err(|error| unreachable(&error))?;
@@ -77,18 +84,20 @@ impl Engine {
     /// The id of an image that it has.
     pub fn image_id(&self, name: &str) -> Result<Option<String>> {
         // Agreeing on a version takes ten times as long as the question, and each start from such an image asks it.
-        let ask = |version: Option<&ClientVersion>| self.run_at(version, async |docker| image_id(docker, name).await);
+        let ask = |version: Option<&ClientVersion>| {
+            self.run_at(version, TIMEOUT, async |docker| image_id(docker, name).await)
+        };
         let at = |minor_version| ask(Some(&ClientVersion { major_version: 1, minor_version })).ok()?;
         USUAL_VERSIONS.into_iter().find_map(at).map_or_else(|| ask(None), |id| Ok(Some(id)))
     }
 
     pub fn update_container(&self, name: &str, update: bollard::models::ContainerUpdateBody) -> Result<()> {
-        self.run(async |docker| docker.update_container(name, update).await.context("cannot change the limits"))
+        self.run_briefly(async |docker| docker.update_container(name, update).await.context("cannot change the limits"))
     }
 
     /// Returns once the container has gone.
     pub fn remove_container(&self, name: &str) -> Result<()> {
-        self.run(async |docker| {
+        self.run_briefly(async |docker| {
             for _ in 0..3000 {
                 let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
                 match docker.remove_container(name, Some(options)).await {

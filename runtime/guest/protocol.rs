@@ -67,6 +67,8 @@ pub enum Order {
     Socket {
         is_v6: bool,
     },
+    /// Asks for [`Report::Alive`].
+    Ping,
     /// The session may be idle for long, so memory that set-up needed should go back.
     Rest,
 }
@@ -145,6 +147,7 @@ pub struct Wanted {
 
 #[derive(Serialize, Deserialize)]
 pub enum Report {
+    Alive,
     /// Comes with three descriptors: the far ends of standard input, output and error.
     Started {
         call: CallId,

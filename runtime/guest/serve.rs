@@ -147,6 +147,7 @@ impl Guest<'_> {
                 let socket = sockets::socket(is_v6).ok();
                 self.uplink.send_with(&Report::Socket(socket.is_some()), socket.as_ref().map(AsFd::as_fd).as_slice());
             }
+            Order::Ping => self.uplink.send(&Report::Alive),
             Order::Rest => process::release_memory(),
             Order::Survey(wanted) => {
                 let workspace = fs::path_of(&self.workspace).unwrap_or_default();

@@ -207,3 +207,20 @@ fn an_image_cannot_put_a_library_into_the_guest() {
     let seen = lab.pinfold(&["run", "--backend", "docker", "--image", "sly", "--", "ls", "/libexec/pinfold"]).ok();
     assert!(seen.contains("pinfold") && !seen.contains("hwcaps"), "{seen}");
 }
+
+#[test]
+#[ignore = "needs a Docker engine"]
+fn a_call_to_a_paused_container_is_answered_and_the_session_can_be_resumed() {
+    let lab = &own_lab();
+    let session = on_docker(lab);
+    session.sh("echo kept >f").ok();
+    let paused = container(lab, &session);
+    let _thaw = Afterwards(lab, format!("docker unpause {paused}"), None);
+    lab.host(&format!("docker pause {paused}"));
+    let mut call = session.command("exec", &["--timeout", "1s", "--", "true"]).spawn().unwrap();
+    eventually("the answer", || call.try_wait().unwrap().is_some());
+    Ran::of(call).fails(125, "it may have been paused");
+    session.ask("resume", &[]).ok();
+    assert_eq!(session.sh("cat f").ok(), "kept");
+    assert_ne!(container(lab, &session), paused);
+}

@@ -5,7 +5,7 @@ use std::process::Child;
 
 use rustix::process::Signal;
 
-use crate::lab::{Lab, Ran, Session, as_each_user, eventually, is_alive, own_lab, signal};
+use crate::lab::{Lab, Ran, Session, as_each_user, as_least_user, eventually, is_alive, own_lab, signal};
 
 /// Waits for SIGUSR1, runs its first argument, and stays.
 const ON_SIGNAL: &str = "import os, signal, sys, time
@@ -85,4 +85,20 @@ fn limits_hold_while_the_disk_does_not_answer() {
     Ran::of(call).fails(124, "timeout");
     session.ask("stop", &[]).ok();
     session.ask("audit", &[]).ok();
+}
+
+#[test]
+fn calls_are_answered_when_the_container_stops_answering() {
+    as_least_user(|lab| {
+        let session = lab.start("");
+        session.sh("echo kept >f").ok();
+        let (running, endless) = endless_call(lab, &session);
+        signal(session.guest().parse().unwrap(), Signal::STOP);
+        let later = session.command("exec", &["--timeout", "1s", "--", "true"]).spawn().unwrap();
+        Ran::of(running).fails(125, "stopped answering");
+        Ran::of(later).fails(125, "stopped answering");
+        eventually("the end of its processes", || !is_alive(endless));
+        session.ask("resume", &[]).ok();
+        assert_eq!(session.sh("cat f").ok(), "kept");
+    });
 }

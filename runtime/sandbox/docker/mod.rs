@@ -53,8 +53,11 @@ impl Guest for Engined {
 
     fn end(&self) {
         self.kill();
-        self.process.as_ref().map(|guest| crate::sys::is_ready_within(guest, PATIENCE));
+        let has_ended = |timeout| self.process.as_ref().map(|guest| crate::sys::is_ready_within(guest, timeout));
+        // A paused container takes the signal only once the engine has thawed it, which a removal does.
+        has_ended(Duration::from_secs(1));
         let _ = self.engine.remove_container(&self.name);
+        has_ended(PATIENCE);
     }
 
     fn limit(&self, limits: Limits) -> Option<Box<dyn FnOnce() -> bool + Send>> {

@@ -39,6 +39,10 @@ impl Supervisor {
     }
 
     async fn run_for_agent(&self, call: &Call, let_start: impl FnOnce()) -> Ran {
+        self.until_resumed().await;
+        if !self.is_running() {
+            return Ran::nothing(Outcome::Interrupted);
+        }
         let job = Rc::new(Job::new(call, 0, self.pressure()));
         self.jobs.send_modify(|jobs| drop(jobs.insert(call.call, job.clone())));
         let_start();

@@ -217,7 +217,7 @@ impl Parts {
             jobs: Default::default(),
             open: Default::default(),
             between_calls: Default::default(),
-            askers: Default::default(),
+            guest_state: Default::default(),
             approvals: Default::default(),
             connections: Default::default(),
             linked: Default::default(),

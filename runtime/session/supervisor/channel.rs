@@ -75,6 +75,11 @@ impl Channel {
         }
     }
 
+    /// What has arrived can still be received, and then the peer seems to have gone.
+    pub fn close(&self) {
+        let _ = rustix::net::shutdown(self.socket(), rustix::net::Shutdown::Both);
+    }
+
     pub fn take_fd(&self) -> io::Result<OwnedFd> {
         self.inbox.borrow_mut().take_fd()
     }

@@ -110,6 +110,16 @@ impl Job {
         self.state.borrow().finished
     }
 
+    /// For a job whose container has gone, or no longer answers.
+    pub fn give_up(&self) {
+        self.state.send_if_modified(|state| {
+            if !state.finished {
+                state.cut = state.cut.or(Some(Outcome::Interrupted));
+            }
+            !std::mem::replace(&mut state.finished, true)
+        });
+    }
+
     pub fn usage(&self) -> Usage {
         self.state.borrow().exit.map(|(_, usage)| usage).unwrap_or_default()
     }

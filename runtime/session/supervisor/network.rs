@@ -25,11 +25,11 @@ impl Inside for Supervisor {
     }
 
     async fn peer(&self, port: u16) -> Peer {
-        self.ask_guest(&self.askers.peer, &Order::Owner(port)).await
+        self.ask_guest(&self.guest_state.peer, &Order::Owner(port)).await
     }
 
     async fn socket(&self, is_v6: bool) -> io::Result<OwnedFd> {
-        self.ask_guest(&self.askers.socket, &Order::Socket { is_v6 })
+        self.ask_guest(&self.guest_state.socket, &Order::Socket { is_v6 })
             .await
             .ok_or_else(|| io::Error::other("the guest could not make a socket"))
     }

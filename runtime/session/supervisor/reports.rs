@@ -2,7 +2,8 @@
 
 use std::rc::Rc;
 
-use super::state::{Askers, Phase, Supervisor, blocking};
+use super::guest::Askers;
+use super::state::{Phase, Supervisor, blocking};
 use crate::error::{Context, Error, Result};
 use crate::guest::protocol::{Order, Question, Report, Ruling};
 use crate::policy::{Account, Denial, DenialKind};
@@ -39,19 +40,19 @@ impl Supervisor {
         if let (Err(error), false) = (heard, is_stopped) {
             self.fail(error);
         }
-        let askers = &self.askers;
-        drop((askers.survey.take(), askers.pause.take(), askers.peer.take(), askers.socket.take()));
-        for job in self.all_jobs() {
-            job.state
-                .send_modify(|state| (state.cut, state.finished) = (state.cut.or(Some(Outcome::Interrupted)), true));
-        }
+        let state = &self.guest_state;
+        state.has_gone.set(true);
+        drop((state.survey.take(), state.pause.take(), state.peer.take(), state.socket.take()));
+        self.all_jobs().iter().for_each(|job| job.give_up());
     }
 
     fn act_on(self: &Rc<Self>, report: Report, bytes: Vec<u8>) -> Result<()> {
         let job = |call| {
             self.job(call).ok_or_else(|| Error::new(format!("the guest spoke of call {call}, which is not running")))
         };
+        self.guest_state.reports.update(|count| count + 1);
         match report {
+            Report::Alive => {}
             Report::Started { call } => {
                 let [stdin, stdout, stderr] =
                     [(); 3].map(|()| self.guest.take_fd().context("cannot take a command's streams"));
@@ -82,16 +83,18 @@ impl Supervisor {
                     .send_modify(|state| (state.exit, state.finished) = (Some((ending, usage)), !leftovers));
             }
             Report::Finished { call } => job(call)?.state.send_modify(|state| state.finished = true),
-            Report::Paused(are_still) => tell(&self.askers.pause, are_still),
-            Report::Owner(peer) => tell(&self.askers.peer, peer),
-            Report::Socket(is_made) => tell(&self.askers.socket, is_made.then(|| self.guest.take_fd().ok()).flatten()),
+            Report::Paused(are_still) => tell(&self.guest_state.pause, are_still),
+            Report::Owner(peer) => tell(&self.guest_state.peer, peer),
+            Report::Socket(is_made) => {
+                tell(&self.guest_state.socket, is_made.then(|| self.guest.take_fd().ok()).flatten())
+            }
             Report::Refused { call, denial } => {
                 self.note_activity(Some(call));
                 self.note_denial(Some(call), 1, denial);
             }
             Report::Survey(survey) => {
                 self.clocks.cpu_ms.set(self.clocks.cpu_ms.get().max(survey.cpu_ms));
-                tell(&self.askers.survey, survey);
+                tell(&self.guest_state.survey, survey);
             }
         }
         Ok(())

@@ -5,10 +5,9 @@ use tokio::time::Instant;
 use super::state::{Supervisor, blocking};
 use super::steps::{Locked, Pinned};
 use crate::error::{Context, Error, Result};
-use crate::guest::protocol::Order;
 use crate::session::rewind::{Rewind, Rewound};
 use crate::store::TreeId;
-use crate::trace::{Caller, Outcome, Step};
+use crate::trace::{Caller, Outcome};
 use crate::workspace::Undone;
 
 impl Supervisor {
@@ -17,31 +16,29 @@ impl Supervisor {
         let workspace = self.workspace.clone().lock_owned().await;
         self.check_running()?;
         let jobs: Vec<_> = self.all_jobs().iter().filter(|job| job.agent.is_none()).map(|job| job.call).collect();
+        let pause = self.pause().await;
+        let is_paused = pause.is_complete;
         // A job that can't be held still, because a debugger has it, can't be allowed to go on writing.
-        let is_paused = jobs.is_empty() || self.ask_guest(&self.askers.pause, &Order::Pause).await;
-        let go_on = || self.order(&Order::Resume);
-        if !is_paused {
-            go_on();
+        let _pause = if is_paused {
+            Some(pause)
+        } else {
+            drop(pause);
             self.end_jobs(Outcome::Interrupted, None).await;
-        }
-        let step = async {
-            // What has been written up to now is a step too, so that it can be returned to.
-            let workspace = self.take_background_step(workspace).await?;
-            let (header, contents, current) = (self.header.clone(), workspace.contents().clone(), workspace.tree());
-            let Undone { tree: target, kept } = blocking(move || rewind.target(&contents, &header, current)).await?;
-            let (workspace, checkpoint) = self.move_to(workspace, target).await?;
-            let mut step = rewind.step(caller, began.elapsed(), kept);
-            step.rewind
-                .iter_mut()
-                .for_each(|what| *if is_paused { &mut what.paused } else { &mut what.ended } = jobs.clone());
-            let step = self.record_step(&workspace, checkpoint, step).await?;
-            let marker = self.session.folders().unsound();
-            self.on_disk(move || std::fs::remove_file(marker)).await.context("cannot finish the rollback")?;
-            Ok(step)
+            None
         };
-        let step: Result<Step> = step.await;
-        go_on();
-        step.map(Rewound::from)
+        // What has been written up to now is a step too, so that it can be returned to.
+        let workspace = self.take_background_step(workspace).await?;
+        let (header, contents, current) = (self.header.clone(), workspace.contents().clone(), workspace.tree());
+        let Undone { tree: target, kept } = blocking(move || rewind.target(&contents, &header, current)).await?;
+        let (workspace, checkpoint) = self.move_to(workspace, target).await?;
+        let mut step = rewind.step(caller, began.elapsed(), kept);
+        if let Some(what) = &mut step.rewind {
+            *if is_paused { &mut what.paused } else { &mut what.ended } = jobs;
+        }
+        let step = self.record_step(&workspace, checkpoint, step).await?;
+        let marker = self.session.folders().unsound();
+        self.on_disk(move || std::fs::remove_file(marker)).await.context("cannot finish the rollback")?;
+        Ok(Rewound::from(step))
     }
 
     async fn move_to(&self, mut workspace: Locked, target: TreeId) -> Result<(Locked, Pinned)> {

@@ -47,6 +47,11 @@ impl Ran {
 
 impl Supervisor {
     pub async fn run(self: &Rc<Self>, call: &Call, request: &CallRequest, client: &Rc<Channel>) -> Ran {
+        self.until_resumed().await;
+        // A stop that began after the call was admitted has ended the jobs already, and would miss this one.
+        if !self.is_running() {
+            return Ran::nothing(Outcome::Interrupted);
+        }
         let most_output = self.policy().limits.output.0;
         let most_output = if self.disk.is_overrun() { most_output.min(LEAST_OUTPUT) } else { most_output } as usize;
         let job = Rc::new(Job::new(call, most_output, self.pressure()));
@@ -111,7 +116,7 @@ impl Supervisor {
         client: &Channel,
         inlet: &Inlet,
     ) -> Result<[Outlet; 2]> {
-        job.until(|state| state.streams.is_some() || state.finished).await;
+        self.wait_for_guest(job.until(|state| state.streams.is_some() || state.finished)).await;
         let mut streams = None;
         job.state.send_modify(|state| streams = state.streams.take());
         let Some([stdin, stdout, stderr]) = streams else {
@@ -120,6 +125,7 @@ impl Supervisor {
                 .borrow()
                 .not_started
                 .clone()
+                .or_else(|| self.failure())
                 .unwrap_or_else(|| Error::new("the container has ended")));
         };
         let terminal = request.terminal.map(|_| stdin.try_clone()).transpose().context("cannot keep the terminal")?;
@@ -127,7 +133,12 @@ impl Supervisor {
         let mut outlets = [outlet(Output::Stdout, stdout)?, outlet(Output::Stderr, stderr)?];
         if call.background {
             drop(stdin);
-            job.until(|state| state.launched == Some(Ok(())) || state.exit.is_some() || state.finished).await;
+            // It may wait for a person, so the bound is that of a call in the foreground.
+            let timeout = Some(self.policy().limits.timeout);
+            tokio::select! {
+                () = job.until(|state| state.launched == Some(Ok(())) || state.exit.is_some() || state.finished) => {}
+                () = job.expiry(timeout) => self.cut(job, Outcome::TimedOut, timeout.map(|timeout| self.timed_out(timeout))),
+            }
             return Ok(outlets);
         }
 
@@ -213,6 +224,7 @@ impl Supervisor {
             tokio::join!(out.pump(&job.output[0], None, &never), err.pump(&job.output[1], None, &never), async {
                 job.expiry(timeout).await;
                 self.cut(&job, Outcome::TimedOut, None);
+                self.until_finished(&job).await;
             });
             std::future::pending().await
         };

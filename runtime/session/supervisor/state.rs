@@ -1,23 +1,23 @@
 //! What the tasks of a supervisor share.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use tokio::sync::{Mutex, Notify, oneshot, watch};
+use tokio::sync::{Mutex, Notify, watch};
 
 use super::approvals::Approvals;
 use super::channel::Channel;
 use super::disk::Disk;
+use super::guest::GuestState;
 use super::job::{Denials, Job};
 use super::network::Connections;
 use super::notify::Notifier;
 use super::open::OpenCalls;
 use super::recorder::Recorder;
 use crate::error::{Error, Result};
-use crate::guest::protocol::{Order, Survey, Wanted};
 use crate::policy::{Denial, Ledger, Policy};
 use crate::sandbox::Container;
 use crate::session::Session;
@@ -26,11 +26,8 @@ use crate::session::protocol::Live;
 use crate::session::stored::stopped;
 use crate::store::Store;
 use crate::text::Text;
-use crate::trace::{CallId, Header, Meters, Outcome, Peer, Standing};
+use crate::trace::{CallId, Header, Meters, Standing};
 use crate::workspace::Workspace;
-
-/// A guest that takes longer than this to answer or to kill has failed.
-pub const GUEST_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Supervisor {
     pub session: Session,
@@ -58,7 +55,7 @@ pub struct Supervisor {
     pub jobs: watch::Sender<BTreeMap<CallId, Rc<Job>>>,
     pub open: watch::Sender<OpenCalls>,
     pub between_calls: BetweenCalls,
-    pub askers: AllAskers,
+    pub guest_state: GuestState,
     /// The uid that commands see.
     pub inner_uid: u32,
     /// Files that were given another name since the last checkpoint.
@@ -71,17 +68,6 @@ pub struct Supervisor {
     /// Told whenever the trace grows.
     pub recorded: Notify,
     pub phase: watch::Sender<Phase>,
-}
-
-/// Who is waiting for the guest to answer, in the order that they asked.
-pub type Askers<T> = RefCell<VecDeque<oneshot::Sender<T>>>;
-
-#[derive(Default)]
-pub struct AllAskers {
-    pub survey: Askers<Survey>,
-    pub pause: Askers<bool>,
-    pub peer: Askers<Peer>,
-    pub socket: Askers<Option<std::os::fd::OwnedFd>>,
 }
 
 /// What jobs have done since their calls ended.
@@ -136,6 +122,8 @@ impl Supervisor {
     /// Ends every process at once and stops the session. Returns the error for its caller to report.
     pub fn fail(&self, error: Error) -> Error {
         self.container.kill();
+        // A frozen guest dies only when it is thawed, and nothing may wait for that.
+        self.guest.close();
         let name = &self.session.name;
         let error =
             error.hint(format!("the session has stopped, and its steps are kept; `pinfold resume {name}` goes on"));
@@ -220,58 +208,5 @@ impl Supervisor {
 
     pub fn all_jobs(&self) -> Vec<Rc<Job>> {
         self.jobs.borrow().values().cloned().collect()
-    }
-
-    pub fn order(&self, order: &Order) {
-        self.guest.send(order, &[]);
-    }
-
-    /// Ends every process of a job. A limit gives them no time to tidy up.
-    pub fn cut(&self, job: &Job, outcome: Outcome, why: Option<Denial>) {
-        if job.is_finished() {
-            return;
-        }
-        job.state.send_modify(|state| state.cut = state.cut.or(Some(outcome)));
-        why.into_iter().for_each(|denial| job.denials.add_own(denial));
-        self.order(&Order::End {
-            call: job.call,
-            gently: !matches!(outcome, Outcome::OverLimit | Outcome::OverBudget),
-        });
-    }
-
-    /// Waits for a job that has been cut.
-    pub async fn until_finished(&self, job: &Job) {
-        if tokio::time::timeout(GUEST_PATIENCE, job.until(|state| state.finished)).await.is_err() {
-            self.fail(Error::new("the guest did not end a call's processes"));
-        }
-    }
-
-    /// Cuts every job, and waits for them.
-    pub async fn end_jobs(&self, outcome: Outcome, why: Option<Denial>) {
-        let jobs = self.all_jobs();
-        jobs.iter().for_each(|job| self.cut(job, outcome, why.clone()));
-        for job in &jobs {
-            self.until_finished(job).await;
-        }
-    }
-
-    /// Asks the guest about the processes. With none, or no guest, there is nothing to tell.
-    pub async fn survey(&self, wanted: Wanted) -> Survey {
-        if !self.has_processes() {
-            return Survey::default();
-        }
-        self.ask_guest(&self.askers.survey, &Order::Survey(wanted)).await
-    }
-
-    pub async fn ask_guest<T: Default>(&self, askers: &Askers<T>, order: &Order) -> T {
-        let (sender, answer) = oneshot::channel();
-        askers.borrow_mut().push_back(sender);
-        self.order(order);
-        let answered = tokio::time::timeout(GUEST_PATIENCE, answer).await;
-        answered
-            .map_err(|_| self.fail(Error::new("the guest has stopped answering")))
-            .ok()
-            .and_then(Result::ok)
-            .unwrap_or_default()
     }
 }
