@@ -8,6 +8,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use super::memory;
 use super::protocol::{Alive, Survey, Wanted};
 use crate::sys::{fs, process};
 use crate::text::Text;
@@ -89,12 +90,13 @@ impl Status {
 pub fn survey(wanted: Wanted, workspace: &Path) -> Survey {
     let mut survey = Survey::default();
     let mut files = OpenFiles { workspace, seen: HashSet::new(), mapped: HashSet::new(), on_disk: 0, in_memory: 0 };
-    let (mut ticks, mut folders) = (0, Vec::new());
+    let (mut ticks, mut tasks) = (0, Vec::new());
     for Member { pid, job, call } in members() {
         let Some(status) = Status::of(pid) else { continue };
         ticks += status.cpu_ticks;
         survey.threads += status.threads;
-        let Some(folder) = live_folder(pid, &status) else { continue };
+        let Some(tid) = live_thread(pid, &status) else { continue };
+        let folder = format!("/proc/{tid}");
         if wanted.files {
             files.add_open(&folder);
         }
@@ -102,43 +104,22 @@ pub fn survey(wanted: Wanted, workspace: &Path) -> Survey {
             files.add_mapped(&folder);
         }
         survey.processes.push(Alive { job, call, pid, name: status.name, memory: 0 });
-        folders.push(folder);
+        tasks.push(memory::Process { pid, ppid: status.ppid, tid });
     }
     survey.cpu_ms = process::cpu_of_ended_children().as_millis() as u64 + ticks_to_millis(ticks);
     survey.unlinked_bytes = files.on_disk;
     survey.mapped = files.mapped.into_iter().collect();
     if let Some(threshold) = wanted.memory_over {
-        let shm = rustix::fs::statvfs("/dev/shm").map_or(0, |shm| (shm.f_blocks - shm.f_bfree) * shm.f_frsize);
-        // Resident sizes are quick to read, but count a page again in each process that shares it.
-        for (file, private, shared) in
-            [("status", "RssAnon:", "RssShmem:"), ("smaps_rollup", "Pss_Anon:", "Pss_Shmem:")]
-        {
-            let (mut all_private, mut all_shared) = (0, 0);
-            for (process, folder) in survey.processes.iter_mut().zip(&folders) {
-                let text = std::fs::read(format!("{folder}/{file}")).unwrap_or_default();
-                let text = String::from_utf8_lossy(&text);
-                let bytes = |key| kilobytes(&text, key) * 1024;
-                let own = bytes(private) + bytes("VmSwap:") + bytes("SwapPss:");
-                process.memory = own + bytes(shared);
-                (all_private, all_shared) = (all_private + own, all_shared + bytes(shared));
-            }
-            survey.memory = all_private + all_shared.max(shm + files.in_memory);
-            if survey.memory <= threshold {
-                break;
-            }
-        }
+        let (total, each) = memory::measure(&tasks, files.in_memory, threshold);
+        survey.memory = total;
+        survey.processes.iter_mut().zip(each).for_each(|(process, memory)| process.memory = memory);
     }
     survey
 }
 
-/// Where in `/proc` to read a process's memory and files. Once its first thread has ended, that is another's.
-fn live_folder(pid: i32, status: &Status) -> Option<String> {
-    let tid = if status.state == b'Z' { threads(pid).find(|&tid| tid != pid)? } else { pid };
-    Some(format!("/proc/{tid}"))
-}
-
-fn kilobytes(text: &str, key: &str) -> u64 {
-    text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok()).unwrap_or(0)
+/// The task under which `/proc` has a process's memory and files. Once its first thread has ended, that is another.
+fn live_thread(pid: i32, status: &Status) -> Option<i32> {
+    if status.state == b'Z' { threads(pid).find(|&tid| tid != pid) } else { Some(pid) }
 }
 
 struct OpenFiles<'a> {

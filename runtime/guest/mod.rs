@@ -11,6 +11,7 @@ mod file_locks;
 mod gate;
 mod held;
 mod job;
+mod memory;
 mod pause;
 pub mod protocol;
 mod serve;

@@ -122,6 +122,13 @@ pub fn handle(pid: i32) -> io::Result<std::os::fd::OwnedFd> {
     Ok(rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?)
 }
 
+/// Whether two tasks have the same address space.
+pub fn share_memory(one: i32, other: i32) -> bool {
+    const KCMP_VM: libc::c_int = 1;
+    // SAFETY: this kind of comparison reads no memory.
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) == 0 }
+}
+
 /// Reads another process's soft and hard `RLIMIT_LOCKS`.
 pub fn lock_limit(pid: i32) -> io::Result<(u64, u64)> {
     let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };

@@ -102,3 +102,31 @@ fn calls_are_answered_when_the_container_stops_answering() {
         assert_eq!(session.sh("cat f").ok(), "kept");
     });
 }
+
+/// Holds 125 MiB, and starts programs from four threads, or from copies of itself.
+pub const SPAWNER: &str = "import os, subprocess, sys
+from concurrent.futures import ThreadPoolExecutor
+held = b'x' * (125 << 20)
+def fork(_):
+    if (child := os.fork()) == 0: os.execv('/bin/true', ['true'])
+    os.waitpid(child, 0)
+spawn = lambda _: subprocess.run(['true'], check=True)
+with ThreadPoolExecutor(4) as pool:
+    for start in spawn, fork: list(pool.map(start, range(int(sys.argv[1]))))";
+
+#[test]
+fn memory_that_a_child_shares_until_its_exec_is_counted_once() {
+    as_each_user(|lab| {
+        lab.start("limits.memory = '200MiB'").exec(&["python3", "-c", SPAWNER, "150"]).ok();
+    });
+}
+
+#[test]
+fn mapped_files_do_not_count_as_memory() {
+    as_each_user(|lab| {
+        lab.host("head -c 80M /dev/zero >data");
+        let read = "import mmap; file = open('data')\nmaps = [mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) for _ in range(2)]\n\
+                    print(sum(one[at] + 1 for one in maps for at in range(0, len(one), 4096)))";
+        assert_eq!(lab.start("limits.memory = '60MiB'").python(read).ok(), "40960");
+    });
+}

@@ -53,7 +53,7 @@ impl Supervisor {
                 memory = survey.memory;
                 self.note_crowding(&survey);
                 if memory > limit {
-                    self.cut_largest(&survey);
+                    self.free_memory(&survey, limit);
                 }
             }
             // The kernel does not say whose process it killed, but if one call has run alone there is no doubt whom to tell.
@@ -102,15 +102,13 @@ impl Supervisor {
         if ending.failed() && self.is_held_by("processes", Enforcer::Rlimit) {
             self.note_crowding(&self.survey(Wanted::default()).await);
         }
-        let (before, now, limits, is_alone) = (job.before, self.pressure(), self.policy().limits, self.is_alone(job));
-        let peaked = self.is_held_by("memory", Enforcer::Watchdog)
-            && job.state.borrow().exit.is_some_and(|(_, usage)| usage.peak_memory > limits.memory.0);
+        let (before, now, is_alone) = (job.before, self.pressure(), self.is_alone(job));
         let is_disk_over = (self.disk.poll() == 0 || self.disk.is_overrun()) && self.check_disk().await;
         // A shell passes on the signal that a file past the limit brings as its exit status.
         let wrote_too_much = ending.exit_code == Some(128 + libc::SIGXFSZ)
             || (ending.failed() && job.denials.any(DenialKind::Limit, "disk"));
         let met = [
-            (now.memory_kills > before.memory_kills || peaked, ending.failed() || is_alone, self.out_of_memory()),
+            (now.memory_kills > before.memory_kills, ending.failed() || is_alone, self.out_of_memory()),
             (now.refused_forks > before.refused_forks, ending.failed(), self.out_of_processes()),
             (is_disk_over || wrote_too_much, true, self.out_of_disk()),
         ];
@@ -171,14 +169,25 @@ impl Supervisor {
         }
     }
 
-    fn cut_largest(&self, survey: &Survey) {
+    /// Ends the call that holds the most, unless those that are ending already will free enough.
+    fn free_memory(&self, survey: &Survey, limit: u64) {
         let mut by_call = BTreeMap::<_, u64>::new();
         for process in &survey.processes {
             let total =
                 by_call.entry(if self.job(process.call).is_some() { process.call } else { process.job }).or_default();
             *total = total.saturating_add(process.memory);
         }
-        if let Some(job) = by_call.into_iter().max_by_key(|&(_, memory)| memory).and_then(|(call, _)| self.job(call)) {
+        let holders = by_call.into_iter().filter_map(|(call, memory)| Some((self.job(call)?, memory)));
+        let (ending, running): (Vec<_>, Vec<_>) = holders.partition(|(job, _)| job.state.borrow().cut.is_some());
+        let mut remaining = survey.memory;
+        for (job, memory) in ending {
+            // One that has timed out has no more time to tidy up.
+            self.cut(&job, Outcome::OverLimit, None);
+            remaining = remaining.saturating_sub(memory);
+        }
+        if remaining > limit
+            && let Some((job, _)) = running.into_iter().max_by_key(|&(_, memory)| memory)
+        {
             self.cut(&job, Outcome::OverLimit, Some(self.out_of_memory()));
         }
     }
