@@ -91,6 +91,9 @@ pub fn survey(wanted: Wanted, workspace: &Path) -> Survey {
     let mut survey = Survey::default();
     let mut files = OpenFiles { workspace, seen: HashSet::new(), mapped: HashSet::new(), on_disk: 0, in_memory: 0 };
     let (mut ticks, mut tasks) = (0, Vec::new());
+    if wanted.writes {
+        survey.written_bytes = process::written_by_ended_children();
+    }
     for Member { pid, job, call } in members() {
         let Some(status) = Status::of(pid) else { continue };
         ticks += status.cpu_ticks;
@@ -99,6 +102,9 @@ pub fn survey(wanted: Wanted, workspace: &Path) -> Survey {
         let folder = format!("/proc/{tid}");
         if wanted.files {
             files.add_open(&folder);
+        }
+        if wanted.writes {
+            survey.written_bytes += written_by(pid).unwrap_or(0);
         }
         if wanted.mappings {
             files.add_mapped(&folder);
@@ -120,6 +126,12 @@ pub fn survey(wanted: Wanted, workspace: &Path) -> Survey {
 /// The task under which `/proc` has a process's memory and files. Once its first thread has ended, that is another.
 fn live_thread(pid: i32, status: &Status) -> Option<i32> {
     if status.state == b'Z' { threads(pid).find(|&tid| tid != pid) } else { Some(pid) }
+}
+
+/// With what the children that it has waited for wrote.
+fn written_by(pid: i32) -> Option<u64> {
+    let counts = std::fs::read_to_string(format!("/proc/{pid}/io")).ok()?;
+    counts.lines().find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok())
 }
 
 struct OpenFiles<'a> {

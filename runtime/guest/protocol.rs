@@ -143,6 +143,8 @@ pub struct Wanted {
     pub files: bool,
     /// Look at mappings too.
     pub mappings: bool,
+    /// Count what has been written to disk.
+    pub writes: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -214,6 +216,8 @@ pub struct Survey {
     pub threads: u64,
     /// Disk space held by open files that have no name.
     pub unlinked_bytes: u64,
+    /// What every process that has ever run in this container has written to disk.
+    pub written_bytes: u64,
     /// Workspace files that can be written through a mapping.
     pub mapped: Vec<Text>,
     pub processes: Vec<Alive>,

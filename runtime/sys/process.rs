@@ -203,6 +203,12 @@ pub fn cpu_of_ended_children() -> Duration {
     getrusage(UsageWho::RUSAGE_CHILDREN).map_or(Duration::ZERO, |usage| cpu_time(usage.as_ref()))
 }
 
+/// The bytes that those have written to disk.
+pub fn written_by_ended_children() -> u64 {
+    use nix::sys::resource::{UsageWho, getrusage};
+    getrusage(UsageWho::RUSAGE_CHILDREN).map_or(0, |usage| usage.block_writes() as u64 * 512)
+}
+
 fn cpu_time(usage: &libc::rusage) -> Duration {
     let duration = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
     duration(usage.ru_utime) + duration(usage.ru_stime)

@@ -130,3 +130,20 @@ fn mapped_files_do_not_count_as_memory() {
         assert_eq!(lab.start("limits.memory = '60MiB'").python(read).ok(), "40960");
     });
 }
+
+#[test]
+fn a_writer_does_not_get_further_past_the_disk_limit_among_many_files() {
+    as_least_user(|lab| {
+        let session = lab.start("limits.disk = '40MiB'");
+        // Names of one file cost a count as much as files do, and take almost no room.
+        let many = "import os; os.chdir('/tmp')\nfor d in range(100):\n  os.mkdir(f'd{d}'); open(f'd{d}/f', 'w')\n  \
+                    for n in range(2000): os.link(f'd{d}/f', f'd{d}/{n}')";
+        session.python(many).ok();
+        // It takes the same CPU time for each MiB as a count does for a few hundred names, so load slows both alike.
+        let fill = "import os\nfor n in range(300):\n  open(f'/tmp/fill{n}', 'wb').write(bytes(1 << 20)); print(n, flush=True)\n  \
+                    for _ in range(600): os.stat('/tmp/d0/f')\nimport time; time.sleep(999)";
+        let ran = session.python(fill).fails(137, "disk limit");
+        let written: u64 = ran.out.lines().last().unwrap().parse().unwrap();
+        assert!(written < 120, "{written} MiB");
+    });
+}

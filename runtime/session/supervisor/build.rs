@@ -310,7 +310,7 @@ fn disk(
         standing.meters.stored_bytes,
     )?;
     if standing.step > 0 || header.from.is_some() {
-        disk.check(0);
+        disk.check(0, 0);
     }
     Ok(disk)
 }

@@ -28,6 +28,8 @@ pub struct Disk {
     store: Arc<Store>,
     stored_before: u64,
     tally: Mutex<Tally>,
+    /// Held during a count, so that an older one never replaces the result of a newer.
+    counting: Mutex<()>,
 }
 
 struct Tally {
@@ -39,6 +41,9 @@ struct Tally {
     growth: u64,
     free: u64,
     unlinked: u64,
+    /// What the session's processes had written, in all, when it was last counted.
+    written: u64,
+    last_count_took: Duration,
     next_count: Instant,
     /// How often in a row the session has been stopped for being over, and what it had the last time.
     overruns: u32,
@@ -62,11 +67,13 @@ impl Disk {
             growth: 0,
             free,
             unlinked: 0,
+            written: 0,
+            last_count_took: Duration::ZERO,
             next_count,
             overruns: 0,
             overrun: 0,
         });
-        Ok(Self { session, counted, uncounted, store, stored_before, tally })
+        Ok(Self { session, counted, uncounted, store, stored_before, tally, counting: Mutex::default() })
     }
 
     pub fn set_limit(&self, limit: u64) {
@@ -94,16 +101,43 @@ impl Disk {
         self.tally().overruns > 0
     }
 
-    /// Counts. `unlinked` is what open files with no name hold. Returns whether the session has just gone over.
-    pub fn check(&self, unlinked: u64) -> bool {
+    pub fn last_count_took(&self) -> Duration {
+        self.tally().last_count_took
+    }
+
+    /// Whether the file system has grown by all that was left, and the session's processes may be why. `written` is
+    /// their total so far, which is 0 where the kernel keeps no such count, as on tmpfs.
+    pub fn may_be_filled_by(&self, written: u64) -> bool {
+        let is_filled = self.poll() == 0;
+        let tally = self.tally();
+        let was_left = self.allowance(&tally).saturating_sub(tally.used);
+        // Half, since folders and what a step stores take room too.
+        is_filled && (written == 0 || written.saturating_sub(tally.written) >= was_left / 2)
+    }
+
+    /// Counts. `unlinked` is what open files with no name hold, and `written` is as for [`Self::may_be_filled_by`].
+    pub fn is_over(&self, unlinked: u64, written: u64) -> bool {
         self.tally().unlinked = unlinked;
         self.count();
         let mut tally = self.tally();
-        let is_over = tally.used > self.allowance(&tally);
+        tally.written = tally.written.max(written);
+        tally.used > self.allowance(&tally)
+    }
+
+    /// [`Self::is_over`], for a session that is stopped if it is.
+    pub fn check(&self, unlinked: u64, written: u64) -> bool {
+        let is_over = self.is_over(unlinked, written);
         if is_over {
+            let mut tally = self.tally();
             (tally.overruns, tally.overrun) = (tally.overruns + 1, tally.used);
         }
         is_over
+    }
+
+    /// After a count during which the session stood still, so that any growth was another's.
+    pub fn forget_growth(&self) {
+        self.poll();
+        self.tally().growth = 0;
     }
 
     /// Notes what the session had once its processes were stopped, which is a little more than when it was caught.
@@ -127,6 +161,7 @@ impl Disk {
     }
 
     fn count(&self) {
+        let _turn = self.counting.lock().expect("no panic while locked");
         let began = Instant::now();
         self.poll();
         let known_growth = self.tally().growth;
@@ -139,6 +174,7 @@ impl Disk {
         let mut tally = self.tally();
         tally.used = on_disk.saturating_add(self.stored()).saturating_add(tally.unlinked);
         tally.growth = tally.growth.saturating_sub(known_growth);
+        tally.last_count_took = began.elapsed();
         tally.next_count = Instant::now() + RECOUNT_AFTER.max(began.elapsed() * RECOUNT_SHARE);
         if tally.used <= tally.limit {
             tally.overruns = 0;

@@ -11,6 +11,7 @@ mod ceilings;
 mod channel;
 mod connection;
 mod disk;
+mod disk_watchdog;
 mod guest;
 mod inlet;
 mod job;

@@ -8,20 +8,20 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::job::{Job, Pressure};
-use super::state::{Supervisor, blocking};
+use super::state::Supervisor;
 use crate::guest::protocol::{Survey, Wanted};
 use crate::policy::{Account, Denial, DenialKind, Tool};
 use crate::text::command_line;
 use crate::trace::{Ending, Enforcer, Outcome, Record};
 
-const SHORTEST_SLEEP: Duration = Duration::from_millis(10);
+pub const SHORTEST_SLEEP: Duration = Duration::from_millis(10);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// Bytes a second that a session is assumed able to fill, of memory or of disk.
 const FASTEST_FILL: f64 = 8e9;
 /// How much of the clocks a crash can lose while processes run.
 const METERS_EVERY: Duration = Duration::from_secs(5);
 
-fn sleep_for(bytes_left: u64) -> Duration {
+pub fn sleep_for(bytes_left: u64) -> Duration {
     Duration::from_secs_f64(bytes_left as f64 / FASTEST_FILL).clamp(SHORTEST_SLEEP, LONGEST_SLEEP)
 }
 
@@ -47,7 +47,7 @@ impl Supervisor {
                     .survey(Wanted {
                         memory_over: watches_memory.then_some(limit),
                         files: watches_memory,
-                        mappings: false,
+                        ..Wanted::default()
                     })
                     .await;
                 memory = survey.memory;
@@ -74,16 +74,6 @@ impl Supervisor {
                 if has_clock {
                     self.record(Record::Meters(self.meters()));
                 }
-            }
-        }
-    }
-
-    pub async fn watch_disk(self: Rc<Self>) {
-        loop {
-            self.until_busy().await;
-            sleep(sleep_for(self.disk.poll())).await;
-            if !self.jobs.borrow().is_empty() && (self.disk.poll() == 0 || self.disk.is_due()) {
-                self.check_disk().await;
             }
         }
     }
@@ -139,11 +129,6 @@ impl Supervisor {
 
     fn out_of_memory(&self) -> Denial {
         Denial::limit("memory", format!("the session went past its memory limit of {}", self.policy().limits.memory))
-    }
-
-    fn out_of_disk(&self) -> Denial {
-        Denial::limit("disk", format!("the session went past its disk limit of {}", self.policy().limits.disk))
-            .hint("delete files in the workspace, $HOME or /tmp, or raise `disk` under [limits] in a policy")
     }
 
     fn is_alone(&self, job: &Job) -> bool {
@@ -221,18 +206,5 @@ impl Supervisor {
                 self.cut(&job, Outcome::OverBudget, denial);
             }
         }
-    }
-
-    /// Counts the disk, and if the session has gone over, ends every job: there is no telling which one wrote it.
-    async fn check_disk(&self) -> bool {
-        let unlinked = self.survey(Wanted { files: true, ..Wanted::default() }).await.unlinked_bytes;
-        let disk = self.disk.clone();
-        if !blocking(move || disk.check(unlinked)).await {
-            return false;
-        }
-        self.end_jobs(Outcome::OverLimit, Some(self.out_of_disk())).await;
-        let disk = self.disk.clone();
-        blocking(move || disk.settle()).await;
-        true
     }
 }
