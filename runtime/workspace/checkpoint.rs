@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use rustix::fs::{FileType, Stat};
 
+use super::leases::Leases;
 use super::watch::{Doubt, Marks, Watcher};
 use super::workers::Workers;
 use crate::store::{Contents, Entry, Id, Kind, Pieces, Time, hash_file};
@@ -29,6 +30,7 @@ pub struct Pass<'a> {
     pub since: Time,
     pub room: &'a dyn Room,
     pub workers: Workers,
+    pub leases: &'a Leases,
     /// What could not be stored, by size. It keeps its old entry.
     pub unstored: Mutex<Vec<(u64, Text)>>,
     /// The inode and link count of each file with several names that was read.
@@ -132,7 +134,7 @@ impl<'a> Pass<'a> {
     }
 
     fn file(&self, folder: BorrowedFd, path: &Text, old: Option<&Entry>) -> io::Result<Option<Entry>> {
-        let (file, stat) = patiently(|| fs::open_file(folder, path.file_name()))?;
+        let Some((file, stat)) = self.leases.open_file(folder, path)? else { return Ok(old.cloned()) };
         if stat.st_nlink > 1 {
             self.linked.lock().expect("no panic while locked").push((stat.st_ino, stat.st_nlink));
         }
@@ -191,17 +193,5 @@ impl<'a> Pass<'a> {
 
     fn watcher(&self) -> MutexGuard<'_, &'a mut Watcher> {
         self.watcher.lock().expect("no panic while locked")
-    }
-}
-
-/// A process with a lease on a file is given time by the kernel to give it up.
-fn patiently<T>(open: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    loop {
-        match open() {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                std::thread::sleep(std::time::Duration::from_millis(10))
-            }
-            result => return result,
-        }
     }
 }

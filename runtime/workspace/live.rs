@@ -6,6 +6,7 @@ use std::sync::Mutex;
 
 use super::checkpoint::{Pass, Room};
 use super::filter::Patterns;
+use super::leases::Leases;
 use super::restore::Restorer;
 use super::watch::{Doubt, Watcher};
 use super::workers::Workers;
@@ -32,6 +33,7 @@ pub struct Workspace {
     /// What was read for the first time then. It is read once more.
     read: Vec<Text>,
     protected: Patterns,
+    is_incomplete: bool,
 }
 
 #[derive(Default)]
@@ -41,6 +43,8 @@ pub struct Checkpoint {
     pub discarded: Vec<Text>,
     /// Protected paths that were put back as they were.
     pub reverted: Vec<Text>,
+    /// Files that a job's lease kept from being read. They keep their last content, until a later checkpoint.
+    pub leased: Vec<Text>,
 }
 
 impl Workspace {
@@ -61,6 +65,7 @@ impl Workspace {
             is_busy: false,
             read: Vec::new(),
             protected,
+            is_incomplete: false,
         })
     }
 
@@ -84,6 +89,11 @@ impl Workspace {
     /// Whether changes are found by notification, rather than by a scan at each checkpoint.
     pub fn is_notified(&self) -> bool {
         self.watcher.is_notified()
+    }
+
+    /// Whether the last checkpoint had to leave a file out. See [`Checkpoint::leased`].
+    pub fn is_incomplete(&self) -> bool {
+        self.is_incomplete
     }
 
     /// Makes the next checkpoint read every file.
@@ -137,8 +147,9 @@ impl Workspace {
     fn store_changes(&mut self, room: &dyn Room) -> io::Result<Checkpoint> {
         let began = Time::now();
         let (mut root, mut discarded) = (self.root.clone(), Vec::new());
+        let leases = Leases::default();
         for round in 1..=MOST_PASSES {
-            let (mut unstored, is_settled) = self.pass(&mut root, room).inspect_err(|_| self.distrust())?;
+            let (mut unstored, is_settled) = self.pass(&mut root, room, &leases).inspect_err(|_| self.distrust())?;
             if unstored.is_empty() && is_settled {
                 break;
             }
@@ -162,7 +173,10 @@ impl Workspace {
         }
         self.since = began;
         store.forget_nodes();
-        Ok(Checkpoint { changes, discarded, reverted: Vec::new() })
+        let leased = leases.into_held();
+        self.is_incomplete = !leased.is_empty();
+        leased.iter().for_each(|path| self.watcher.touch(path));
+        Ok(Checkpoint { changes, discarded, reverted: Vec::new(), leased })
     }
 
     /// Makes the view hold exactly `target`. Nothing else may be writing to it.
@@ -188,7 +202,7 @@ impl Workspace {
     }
 
     /// Brings `root` up to date. Returns what did not fit, and whether the rest can be relied on.
-    fn pass(&mut self, root: &mut Entry, room: &dyn Room) -> io::Result<(Vec<(u64, Text)>, bool)> {
+    fn pass(&mut self, root: &mut Entry, room: &dyn Room, leases: &Leases) -> io::Result<(Vec<(u64, Text)>, bool)> {
         self.watcher.drain();
         let suspects = std::mem::take(&mut self.watcher.suspects);
         let pass = Pass {
@@ -197,6 +211,7 @@ impl Workspace {
             since: self.since,
             room,
             workers: Workers::new(),
+            leases,
             unstored: Mutex::default(),
             linked: Mutex::default(),
             read: Mutex::default(),

@@ -8,6 +8,7 @@ mod filter;
 pub mod git;
 mod import;
 mod layers;
+mod leases;
 mod live;
 pub mod protect;
 mod refresh;

@@ -147,3 +147,32 @@ fn a_writer_does_not_get_further_past_the_disk_limit_among_many_files() {
         assert!(written < 120, "{written} MiB");
     });
 }
+
+#[test]
+fn a_job_that_clings_to_a_lease_holds_up_no_call_and_loses_no_work() {
+    const HOLDER: &str = "import fcntl, os, signal, sys, time
+fd = os.open('f', os.O_WRONLY | os.O_CREAT); os.write(fd, b'written')
+def again(*_):
+    try:
+        if sys.argv[1] == 'retakes': fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK); return True
+    except OSError: return False
+signal.signal(signal.SIGIO, again)
+while True:
+    try: fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK); break
+    except OSError: time.sleep(.01)
+os.write(fd, b' twice'); open('/tmp/ready', 'w'); time.sleep(999)";
+    as_least_user(|lab| {
+        for manner in ["retakes", "keeps"] {
+            let session = lab.start("");
+            let script = "python3 -c \"$0\" $1 >/dev/null 2>&1 & until test -e /tmp/ready; do sleep .01; done";
+            let mut call = session.command("exec", &["--", "sh", "-c", script, HOLDER, manner]).spawn().unwrap();
+            eventually("the answer", || call.try_wait().unwrap().is_some());
+            let said = Ran::of(call).err;
+            assert!(manner == "retakes" || said.contains("would not give up its lease"), "{said}");
+            let step = session.ask("rollback", &["0", "--json"]).json()["step"].as_u64().unwrap();
+            session.ask("rollback", &[&(step - 1).to_string()]).ok();
+            assert_eq!(session.ask("read", &["f"]).ok(), "written twice");
+        }
+    });
+}

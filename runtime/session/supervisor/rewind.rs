@@ -13,27 +13,26 @@ use crate::workspace::Undone;
 impl Supervisor {
     pub async fn rewind(&self, rewind: Rewind, caller: Caller) -> Result<Rewound> {
         let (began, _pin) = (Instant::now(), self.pin().await?);
-        let workspace = self.workspace.clone().lock_owned().await;
+        let mut workspace = self.workspace.clone().lock_owned().await;
         self.check_running()?;
         let jobs: Vec<_> = self.all_jobs().iter().filter(|job| job.agent.is_none()).map(|job| job.call).collect();
-        let pause = self.pause().await;
-        let is_paused = pause.is_complete;
-        // A job that can't be held still, because a debugger has it, can't be allowed to go on writing.
-        let _pause = if is_paused {
-            Some(pause)
-        } else {
-            drop(pause);
-            self.end_jobs(Outcome::Interrupted, None).await;
-            None
-        };
         // What has been written up to now is a step too, so that it can be returned to.
-        let workspace = self.take_background_step(workspace).await?;
+        let mut pause = Some(self.pause().await).filter(|pause| pause.is_complete);
+        if pause.is_some() {
+            workspace = self.take_background_step(workspace).await?;
+        }
+        // Jobs are ended if they can't be held still, as under a debugger, or if their leases keep work out of that step.
+        if pause.is_none() || workspace.is_incomplete() {
+            pause = None;
+            self.end_jobs(Outcome::Interrupted, None).await;
+            workspace = self.take_background_step(workspace).await?;
+        }
         let (header, contents, current) = (self.header.clone(), workspace.contents().clone(), workspace.tree());
         let Undone { tree: target, kept } = blocking(move || rewind.target(&contents, &header, current)).await?;
         let (workspace, checkpoint) = self.move_to(workspace, target).await?;
         let mut step = rewind.step(caller, began.elapsed(), kept);
         if let Some(what) = &mut step.rewind {
-            *if is_paused { &mut what.paused } else { &mut what.ended } = jobs;
+            *if pause.is_some() { &mut what.paused } else { &mut what.ended } = jobs;
         }
         let step = self.record_step(&workspace, checkpoint, step).await?;
         let marker = self.session.folders().unsound();

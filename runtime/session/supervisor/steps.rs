@@ -108,6 +108,10 @@ impl Supervisor {
             );
             step.denials.push(denial.rule("workspace.protect"));
         }
+        if !checkpoint.leased.is_empty() {
+            let reason = "a job would not give up its lease, so changes to these files are left for a later step";
+            step.denials.push(Denial::new(DenialKind::Path, some_of(&checkpoint.leased), reason));
+        }
         step.denials = step.denials.into_iter().map(|denial| self.policy().blame_ceiling(denial)).collect();
         step.step = self.recorder.progress().standing.step + 1;
         step.changes = checkpoint.changes.iter().map(FileChange::from).collect();
