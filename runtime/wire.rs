@@ -37,6 +37,8 @@ pub fn send(socket: impl AsFd, message: &impl Serialize, bytes: &[u8], fds: &[Bo
 }
 
 pub fn send_frames(socket: impl AsFd, mut rest: &[u8], mut fds: &[BorrowedFd]) -> io::Result<()> {
+    const MOST_RETRIES: u32 = 1000;
+    let mut retries = 0;
     while !rest.is_empty() {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -44,8 +46,14 @@ pub fn send_frames(socket: impl AsFd, mut rest: &[u8], mut fds: &[BorrowedFd]) -
             control.push(SendAncillaryMessage::ScmRights(fds));
         }
         let data = [IoSlice::new(rest)];
-        rest = &rest[retry_on_intr(|| rustix::net::sendmsg(&socket, &data, &mut control, SendFlags::NOSIGNAL))?..];
-        fds = &[];
+        match retry_on_intr(|| rustix::net::sendmsg(&socket, &data, &mut control, SendFlags::NOSIGNAL)) {
+            // The user's descriptors in flight, in all sessions, count against this process's limit until they arrive.
+            Err(rustix::io::Errno::TOOMANYREFS) if retries < MOST_RETRIES => {
+                retries += 1;
+                std::thread::sleep(std::time::Duration::from_millis(5));
+            }
+            sent => (rest, fds) = (&rest[sent?..], &[]),
+        }
     }
     Ok(())
 }

@@ -15,6 +15,8 @@ use crate::trace::{Connection, Peer, Route};
 
 /// For each listener. Further clients wait their turn.
 const MOST_CONNECTIONS: usize = 256;
+/// A tunnel has six descriptors, so with one for each this many, tunnels take under a fifth of all.
+const DESCRIPTORS_PER_CONNECTION: usize = 32;
 /// Clients are always on loopback, where a larger buffer only lets the data go cold.
 const SEND_BUFFER: usize = 256 << 10;
 
@@ -65,7 +67,8 @@ impl<I: Inside> Egress<I> {
             .set_nonblocking(true)
             .and_then(|()| TcpListener::from_std(listener))
             .context("cannot listen on a port")?;
-        let (this, room) = (self.clone(), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
+        let most = (crate::sys::process::open_file_limit() / DESCRIPTORS_PER_CONNECTION).clamp(1, MOST_CONNECTIONS);
+        let (this, room) = (self.clone(), Arc::new(Semaphore::new(most)));
         self.spawn(async move {
             while let Ok(place) = room.clone().acquire_owned().await {
                 let Ok((client, address)) = listener.accept().await else {

@@ -7,6 +7,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 
+use rustix::process::{Resource, Rlimit};
+
 use super::census;
 use super::child::{self, Child};
 use super::file_locks::FileLocks;
@@ -20,6 +22,8 @@ pub struct Spawner<'a> {
     setup: &'a Setup,
     filter: bpf::Program,
     locks: FileLocks,
+    /// What commands get, as they would outside. The guest itself needs a descriptor for each job.
+    open_files: Rlimit,
     /// The guest's own `oom_score_adj`.
     oom_score: Option<File>,
     spare: Option<First>,
@@ -30,7 +34,14 @@ pub type First = (i32, UnixStream);
 
 impl<'a> Spawner<'a> {
     pub fn new(setup: &'a Setup, oom_score: Option<File>) -> io::Result<Self> {
-        Ok(Self { setup, filter: super::syscalls::program(setup), locks: FileLocks::new()?, oom_score, spare: None })
+        Ok(Self {
+            setup,
+            filter: super::syscalls::program(setup),
+            locks: FileLocks::new()?,
+            open_files: process::raise_open_file_limit(),
+            oom_score,
+            spare: None,
+        })
     }
 
     pub fn start(&mut self, spawn: &Spawn, streams: &[OwnedFd; 3]) -> io::Result<First> {
@@ -73,6 +84,7 @@ impl<'a> Spawner<'a> {
         let set_score = |score: &[u8]| self.oom_score.as_ref().map(|file| file.write_at(score, 0));
         set_score(b"1000");
         let pid = process::fork(CloneFlags::empty(), &[keep, &[handover.as_fd(), self.locks.as_fd()]].concat(), || {
+            let _ = rustix::process::setrlimit(Resource::Nofile, self.open_files);
             child(&handover)
         });
         set_score(b"0");

@@ -1,7 +1,5 @@
 //! How much a server may do at once, so that it never runs out of file descriptors.
 
-use rustix::process::{Resource, getrlimit};
-
 use crate::error::{Context, Result};
 
 /// A request holds its client's connection, and one to the supervisor or else an open trace.
@@ -18,7 +16,7 @@ pub struct Capacity {
 
 impl Capacity {
     pub fn of_process() -> Self {
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let descriptors = crate::sys::process::open_file_limit() as u64;
         Self {
             requests: (descriptors / 4 * 3 / DESCRIPTORS_PER_REQUEST).clamp(1, 1 << 16) as usize,
             // Standard input, standard output and two rounds of checks can each keep a thread for long.

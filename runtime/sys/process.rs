@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 pub use nix::sched::CloneFlags;
-use rustix::process::Pid;
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 
 use super::check;
 
@@ -120,6 +120,18 @@ pub fn signal(pid: i32, number: i32) -> io::Result<()> {
 pub fn handle(pid: i32) -> io::Result<std::os::fd::OwnedFd> {
     let pid = Pid::from_raw(pid).ok_or(rustix::io::Errno::SRCH)?;
     Ok(rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?)
+}
+
+/// How many descriptors this process may have.
+pub fn open_file_limit() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+/// Raises that as far as it goes, and returns what it was.
+pub fn raise_open_file_limit() -> Rlimit {
+    let before = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: before.maximum, ..before });
+    before
 }
 
 /// Whether two tasks have the same address space.

@@ -47,6 +47,8 @@ impl Workers {
         let start = || {
             // More threads than cores, since many of them will be waiting for the disk.
             let threads = std::thread::available_parallelism().map_or(4, |cores| (2 * cores.get()).min(32));
+            // Each holds a descriptor for every folder above the one that it is in.
+            let threads = threads.min(crate::sys::process::open_file_limit() / 64).max(1);
             // Deep folders make deep stacks, and stolen work piles on top.
             rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(64 << 20).build().ok()
         };

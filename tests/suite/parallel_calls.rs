@@ -1,9 +1,9 @@
 //! Many calls to one session at once.
 
 use std::fs::File;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use crate::lab::{Ran, in_each_view};
+use crate::lab::{Ran, as_each_user, eventually, in_each_view};
 
 /// Starts them all before it waits for any.
 pub fn at_once(commands: impl IntoIterator<Item = Command>) -> Vec<Ran> {
@@ -70,5 +70,34 @@ fn a_file_call_waits_neither_for_a_slow_reader_nor_for_a_programs_lock() {
         );
         assert_eq!(lab.host(&script), "500000");
         assert_eq!(session.sh("tail -1 f").ok(), "last");
+    });
+}
+
+#[test]
+fn calls_wait_their_turn_when_the_session_is_short_of_descriptors() {
+    as_each_user(|lab| {
+        let session = lab.session(lab.host("ulimit -n 256; $PINFOLD start"));
+        let script = "until test -e /tmp/go; do sleep .1; done; echo $0 | tee f$0";
+        let release =
+            session.command("exec", &["--", "sh", "-c", "read _; touch /tmp/go"]).stdin(Stdio::piped()).spawn();
+        let mut release = release.unwrap();
+        session.wait_for_process("sh");
+        let start =
+            |number: usize| session.command("exec", &["--", "sh", "-c", script, &number.to_string()]).spawn().unwrap();
+        let calls: Vec<_> = (0..100).map(start).collect();
+        let sockets = format!("ls -l /proc/{}/fd | grep -c socket:", session.status()["pid"]);
+        eventually("all the calls", || lab.host(&sockets).parse::<usize>().unwrap() > 100);
+        drop(release.stdin.take());
+        Ran::of(release).ok();
+        for (number, call) in calls.into_iter().enumerate() {
+            assert_eq!(Ran::of(call).ok(), number.to_string());
+        }
+        assert_eq!(session.sh("ls | wc -l").ok(), "100");
+
+        // Jobs don't end by themselves, so a call that could only wait for them is refused.
+        let refused =
+            (0..100).map(|_| session.ask("exec", &["--background", "--", "sleep", "999"])).find(|ran| ran.code != 0);
+        refused.unwrap().fails(125, "ulimit -Hn");
+        session.ask("stop", &[]).ok();
     });
 }

@@ -136,10 +136,16 @@ async fn serve(
             // Without one of these, some limit would no longer hold.
             Some(_) = helpers.join_next() => drop(supervisor.fail(Error::new("a part of the supervisor has failed"))),
             Some(_) = clients.join_next() => {}
-            accepted = listener.accept() => {
+            accepted = async { supervisor.descriptors.until_room_for_client().await; listener.accept().await } => {
                 let this = supervisor.clone();
                 match accepted.and_then(|(socket, _)| Channel::new(socket.into_std()?, Inbox::default())) {
-                    Ok(client) => drop(clients.spawn_local(async move { this.converse(client).await })),
+                    Ok(client) => {
+                        let share = this.descriptors.for_client();
+                        clients.spawn_local(async move {
+                            this.converse(client).await;
+                            drop(share);
+                        });
+                    }
                     // Out of descriptors. Those who are waiting keep their place.
                     Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
                 }

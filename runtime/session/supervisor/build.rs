@@ -8,9 +8,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustix::process::{Resource, Rlimit};
-
 use super::channel::Channel;
+use super::descriptors::Descriptors;
 use super::disk::Disk;
 use super::recorder::Recorder;
 use super::state::{Clocks, Phase, Supervisor};
@@ -116,8 +115,7 @@ impl Parts {
             if trace.length() == 0 { trace.append(&Record::Session(Box::new(header.clone()))) } else { Ok(()) }
         })?;
         // After the guest has been made, so that commands get the caller's own limit.
-        let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-        let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+        sys::process::raise_open_file_limit();
 
         let (tree, is_reused) = (trace.progress().standing.tree, reused.is_some());
         let prepared = sys::rights::borrowing(|| {
@@ -207,6 +205,7 @@ impl Parts {
             header,
             store,
             recorder: Recorder::new(trace),
+            descriptors: Descriptors::new(sys::process::open_file_limit()),
             container,
             workspace: Arc::new(workspace.into()),
             protected,

@@ -7,9 +7,10 @@ use tokio::time::Instant;
 
 use super::capture::Capture;
 use super::channel::Channel;
+use super::descriptors::Share;
 use super::run::Ran;
 use super::state::Supervisor;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::guest::protocol::Action;
 use crate::policy::{Account, Denial, DenialKind, Tool};
 use crate::session::protocol::{Answer, CallRequest, Dropped, Output, Reply};
@@ -33,12 +34,13 @@ impl Supervisor {
         {
             *path = self.header.image.home.join(rest);
         }
+        let share = self.wait_for_room(&request, client).await?;
         let (call, spent) = self.admit(self.draft(&request, caller)).await?;
         let began = Instant::now();
         let ran = match (spent, self.escape(&request, &call).or_else(|| self.trespass(&call))) {
             (Some((_, denial)), _) => Ran::refused(Outcome::OverBudget, denial),
             (_, Some(denial)) => Ran::refused(Outcome::Denied, denial),
-            (None, None) => self.run(&call, &request, client).await,
+            (None, None) => self.run(&call, &request, client, share).await,
         };
         let step = self.conclude(&call, &ran, began).await?;
 
@@ -63,6 +65,25 @@ impl Supervisor {
         })
     }
 
+    /// Waits until there are descriptors for another call, for no longer than the call itself could run.
+    async fn wait_for_room(&self, request: &CallRequest, client: &Channel) -> Result<Share> {
+        let limit = self.policy().limits.timeout;
+        let timeout = request.timeout.map_or(limit, |asked| asked.min(limit));
+        let share = tokio::select! {
+            biased;
+            share = self.descriptors.for_call() => share,
+            () = client.until_closed() => None,
+            () = tokio::time::sleep(timeout.0) => None,
+        };
+        share.ok_or_else(|| {
+            let limit = crate::sys::process::open_file_limit();
+            Error::new(format!(
+                "the call did not run: the session has all the calls and jobs that {limit} open files allow"
+            ))
+            .hint("make fewer calls at once, end some jobs, or raise `ulimit -Hn` and then stop and resume the session")
+        })
+    }
+
     /// Numbers a call, and records it whether or not the budget has room for it. If not, also returns why.
     pub async fn admit(&self, mut call: Call) -> Result<(Call, Option<(Account, Denial)>)> {
         let mut workspace = self.settle().await?;
@@ -71,7 +92,7 @@ impl Supervisor {
         // Nothing waits from here to the record, so no caller can come between the look at the budget and its spending.
         self.check_running()?;
         if let Some(reason) = &self.recorder.progress().standing.task.blocked {
-            return Err(crate::error::Error::new(format!("the task is blocked: {reason}")));
+            return Err(Error::new(format!("the task is blocked: {reason}")));
         }
         self.bound(&mut call);
         call.call = self.recorder.progress().last_call + 1;

@@ -75,6 +75,16 @@ impl Channel {
         }
     }
 
+    /// Waits until the peer has gone, and leaves what it sent unread.
+    pub async fn until_closed(&self) {
+        while let Ok(mut ready) = self.socket.ready(Interest::WRITABLE).await {
+            if ready.ready().is_write_closed() {
+                return;
+            }
+            ready.clear_ready();
+        }
+    }
+
     /// What has arrived can still be received, and then the peer seems to have gone.
     pub fn close(&self) {
         let _ = rustix::net::shutdown(self.socket(), rustix::net::Shutdown::Both);

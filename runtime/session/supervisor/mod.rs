@@ -10,6 +10,7 @@ mod capture;
 mod ceilings;
 mod channel;
 mod connection;
+mod descriptors;
 mod disk;
 mod disk_watchdog;
 mod guest;

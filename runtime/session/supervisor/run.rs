@@ -7,6 +7,7 @@ use tokio::sync::Notify;
 
 use super::capture::Capture;
 use super::channel::Channel;
+use super::descriptors::Share;
 use super::inlet::Inlet;
 use super::job::{Job, JobState};
 use super::outlet::Outlet;
@@ -46,7 +47,7 @@ impl Ran {
 }
 
 impl Supervisor {
-    pub async fn run(self: &Rc<Self>, call: &Call, request: &CallRequest, client: &Rc<Channel>) -> Ran {
+    pub async fn run(self: &Rc<Self>, call: &Call, request: &CallRequest, client: &Rc<Channel>, share: Share) -> Ran {
         self.until_resumed().await;
         // A stop that began after the call was admitted has ended the jobs already, and would miss this one.
         if !self.is_running() {
@@ -100,6 +101,7 @@ impl Supervisor {
             Some(outlets) => drop(tokio::task::spawn_local(self.clone().linger(
                 job,
                 outlets,
+                share.into_background(),
                 call.timeout.filter(|_| call.background),
             ))),
             None => self.jobs.send_modify(|jobs| drop(jobs.remove(&call.call))),
@@ -218,7 +220,7 @@ impl Supervisor {
     }
 
     /// Keeps the output of a call's leftover processes, and records their end.
-    async fn linger(self: Rc<Self>, job: Rc<Job>, mut outlets: [Outlet; 2], timeout: Option<Span>) {
+    async fn linger(self: Rc<Self>, job: Rc<Job>, mut outlets: [Outlet; 2], _share: Share, timeout: Option<Span>) {
         let ([out, err], never) = (&mut outlets, Notify::new());
         let carry = async {
             tokio::join!(out.pump(&job.output[0], None, &never), err.pump(&job.output[1], None, &never), async {

@@ -10,6 +10,7 @@ use tokio::sync::{Mutex, Notify, watch};
 
 use super::approvals::Approvals;
 use super::channel::Channel;
+use super::descriptors::Descriptors;
 use super::disk::Disk;
 use super::guest::GuestState;
 use super::job::{Denials, Job};
@@ -46,6 +47,7 @@ pub struct Supervisor {
     pub protected: Vec<Text>,
     pub store: Arc<Store>,
     pub recorder: Recorder,
+    pub descriptors: Descriptors,
     pub container: Container,
     pub guest: Channel,
     /// Held from a checkpoint until its step is recorded, so that steps and trees stay in order.
