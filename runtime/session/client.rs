@@ -43,6 +43,7 @@ impl Client {
     }
 
     pub fn begin(&mut self, request: CallRequest) -> Result<Call<'_>> {
+        request.check()?;
         self.send(&Request::Call(request), &[]);
         Ok(Call(self))
     }

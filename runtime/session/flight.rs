@@ -22,6 +22,7 @@ pub struct Flight {
 impl Session {
     /// Begins a call. It needs a tokio runtime.
     pub async fn begin(&self, request: CallRequest, input: Vec<u8>) -> Result<Flight> {
+        request.check()?;
         let this = self.clone();
         let client = match self.try_connect() {
             Some(client) => client,

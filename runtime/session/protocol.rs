@@ -12,6 +12,11 @@ use crate::trace::{
     Answered, Asked, CallId, Caller, Ending, FileChange, Header, Lease, Published, Record, Standing, View,
 };
 
+/// The kernel's limits, in bytes. The last is what it takes with the largest stack.
+const LONGEST_PATH: usize = 4095;
+const LONGEST_ARGUMENT: usize = (128 << 10) - 1;
+const LARGEST_CALL: usize = 6 << 20;
+
 /// The first message to a new supervisor. It comes with the locked trace.
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
@@ -136,6 +141,7 @@ impl CallRequest {
         if words.first().is_none_or(|first| first.is_empty()) {
             return Err(Error::new("the command or the path is empty"));
         }
+        self.check_size()?;
         if let Some(word) = words.iter().chain(&self.env).chain(&self.cwd).find(|word| word.contains(&0)) {
             return Err(Error::new(format!("{word} has a NUL byte, which the kernel can't pass on")));
         }
@@ -149,6 +155,33 @@ impl CallRequest {
             Some(variable) => Err(Error::new(format!("`{variable}` is not of the form NAME=value"))),
             None => Ok(()),
         }
+    }
+
+    /// All of a call goes into the trace, so one that the kernel would not take is refused before that.
+    fn check_size(&self) -> Result<()> {
+        let check = |what: &str, length: usize, limit: usize, hint: &str| {
+            if length <= limit {
+                return Ok(());
+            }
+            Err(Error::new(format!("{what} has {length} bytes, and the limit is {limit}")).hint(hint))
+        };
+        let by_input = "pass it as input, or put it in a file with `write`";
+        let (words, path, text) = match &self.action {
+            Action::Exec(argv) => (&argv[..], None, 0),
+            Action::Read(path) | Action::Write(path) => (&[][..], Some(path), 0),
+            Action::Edit { path, old, new, .. } => (&[][..], Some(path), old.len() + new.len()),
+        };
+        for path in path.into_iter().chain(&self.cwd) {
+            check("a path", path.len(), LONGEST_PATH, "the kernel takes no longer one")?;
+        }
+        let mut total = 0;
+        for word in words.iter().chain(&self.env) {
+            check("an argument or a variable", word.len(), LONGEST_ARGUMENT, by_input)?;
+            // The kernel counts its end, and a pointer to it.
+            total += word.len() + 9;
+        }
+        check("the command", total, LARGEST_CALL, by_input)?;
+        check("the text of the edit", text, LARGEST_CALL, "replace the whole file with `write`")
     }
 
     /// Whether it is a shell that would wait for a person's commands.

@@ -218,3 +218,27 @@ fn a_tilde_in_a_file_call_is_the_sessions_home_and_a_diff_takes_paths() {
         assert_eq!(session.ask("diff", &["--name-status", "--", "./a/"]).ok(), "A\ta/one");
     });
 }
+
+#[test]
+fn a_call_that_is_larger_than_the_kernel_takes_is_refused_and_not_recorded() {
+    use pinfold::session::{Action, CallRequest, Home};
+    let lab = &crate::lab::own_lab();
+    let session = lab.start("");
+    let mut client = Home::open(&lab.path("state")).unwrap().session(&session.name).unwrap().connect().unwrap();
+    let (huge, longest) = ("x".repeat(40 << 20), "x".repeat((128 << 10) - 1));
+    let text = || huge.as_str().into();
+    for request in [
+        CallRequest::exec(["echo", &huge]),
+        CallRequest::exec(std::iter::repeat_n(longest.as_str(), 50)),
+        CallRequest { env: vec![format!("A={huge}").as_str().into()], ..CallRequest::exec(["true"]) },
+        CallRequest { cwd: Some(text()), ..CallRequest::exec(["true"]) },
+        CallRequest::new(Action::Read(text())),
+        CallRequest::new(Action::Edit { path: "f".into(), old: "a".into(), new: text(), all: false }),
+    ] {
+        let refusal = client.call(request, &[]).map(drop).unwrap_err().message;
+        assert!(refusal.contains("the limit is") && refusal.len() < 200);
+    }
+    assert!(std::fs::metadata(session.trace_path()).unwrap().len() < 1 << 20);
+    let (_, [out, _]) = client.call(CallRequest::exec(["printf", &longest]), &[]).unwrap();
+    assert!(out == longest.as_bytes());
+}
