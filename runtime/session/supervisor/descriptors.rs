@@ -8,7 +8,8 @@ const PER_JOB: usize = 3;
 const SPARE_CLIENTS: usize = 4;
 
 pub struct Descriptors {
-    most: usize,
+    most_clients: usize,
+    most_jobs: usize,
     used: watch::Sender<Used>,
 }
 
@@ -17,12 +18,6 @@ struct Used {
     clients: usize,
     calls: usize,
     background_jobs: usize,
-}
-
-impl Used {
-    fn total(&self) -> usize {
-        self.clients + PER_JOB * (self.calls + self.background_jobs)
-    }
 }
 
 /// Descriptors that are in use until this is dropped.
@@ -52,13 +47,12 @@ impl Drop for Share {
 impl Descriptors {
     /// `limit` is that of the process. Three eighths stay for the store, the workspace and the proxy.
     pub fn new(limit: usize) -> Self {
-        Self { most: limit / 8 * 5, used: watch::Sender::default() }
+        Self { most_clients: limit / 16 * 7, most_jobs: (limit / 16 * 3 / PER_JOB).max(1), used: watch::Sender::default() }
     }
 
     /// Waits until another client can be accepted.
     pub async fn until_room_for_client(&self) {
-        let has_room = |used: &Used| used.clients < self.most_clients() && used.total() < self.most;
-        let _ = self.used.subscribe().wait_for(has_room).await;
+        let _ = self.used.subscribe().wait_for(|used| used.clients < self.most_clients).await;
     }
 
     pub fn for_client(&self) -> Share {
@@ -67,18 +61,13 @@ impl Descriptors {
 
     /// Waits for other calls to end, if need be. `None` if that would not help, or would keep the last clients out.
     pub async fn for_call(&self) -> Option<Share> {
-        let fits = |used: &Used| used.total() + PER_JOB + SPARE_CLIENTS <= self.most;
+        let fits = |used: &Used| used.calls + used.background_jobs < self.most_jobs;
         let mut used = self.used.subscribe();
-        if !fits(&used.borrow()) && used.borrow().clients + SPARE_CLIENTS > self.most_clients() {
+        if !fits(&used.borrow()) && used.borrow().clients + SPARE_CLIENTS > self.most_clients {
             return None;
         }
         let has_room = used.wait_for(|used| fits(used) || used.calls == 0).await.is_ok_and(|used| fits(&used));
         has_room.then(|| Share::new(&self.used, |used| &mut used.calls))
-    }
-
-    /// Clients that wait must leave room for the calls that they wait for.
-    fn most_clients(&self) -> usize {
-        self.most / 4 * 3
     }
 }
 
@@ -90,9 +79,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_call_waits_for_other_calls_and_never_for_background_jobs() {
-        let descriptors = Descriptors::new(64);
+        let descriptors = Descriptors::new(256);
         let mut calls: Vec<_> = std::iter::from_fn(|| descriptors.for_call().now_or_never().flatten()).collect();
-        assert_eq!(calls.len(), 12);
+        assert_eq!(calls.len(), 16);
         let mut waiting = std::pin::pin!(descriptors.for_call());
         assert!(waiting.as_mut().now_or_never().is_none());
         calls.pop();
