@@ -201,8 +201,10 @@ impl Guest<'_> {
         if let Some(ended) = self.agent_calls.observe(pid, event, may_hold) {
             self.uplink.send(&ended);
         }
-        if event.has_ended() || !self.agent_calls.is_held(pid) {
-            self.gate.observe(pid, event);
+        if (event.has_ended() || !self.agent_calls.is_held(pid))
+            && let Some(changed) = self.gate.observe(pid, event)
+        {
+            self.judge(changed);
         }
     }
 

@@ -15,6 +15,7 @@ mod collecting;
 mod commands;
 mod containment;
 mod engines;
+mod gate;
 mod history;
 mod http;
 mod images;

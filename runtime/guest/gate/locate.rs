@@ -41,7 +41,7 @@ pub struct Located {
 
 impl Located {
     pub fn path(&self) -> io::Result<Text> {
-        fs::path_of(&self.handle).map(Text::from)
+        last_path(&self.handle)
     }
 
     /// Does not wait for a process that holds a lease on the file.
@@ -71,6 +71,15 @@ pub type IsImage = Box<dyn Fn(&std::path::Path) -> bool>;
 
 pub fn status(file: impl AsFd, path: &[u8], flags: AtFlags) -> io::Result<Statx> {
     Ok(rustix::fs::statx(file, path, flags | AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?)
+}
+
+/// Where an open file is, or was before it was deleted or replaced.
+fn last_path(file: &OwnedFd) -> io::Result<Text> {
+    let path = Text::from(fs::path_of(file)?);
+    Ok(match path.strip_suffix(b" (deleted)") {
+        Some(last) if !path.as_path().exists() => last.into(),
+        _ => path,
+    })
 }
 
 pub fn file_type(status: &Statx) -> FileType {
@@ -110,7 +119,7 @@ impl Locator {
             if self.mount(handle.as_fd(), &found) == Mount::Proc {
                 handle = open(start, &path, OFlags::empty())?;
                 found = status(&handle, b"", AtFlags::empty())?;
-                name = Text::from(fs::path_of(&handle)?).file_name().to_vec();
+                name = last_path(&handle)?.file_name().to_vec();
             }
             let in_image = self.is_in_image(handle.as_fd(), &found);
             names.push(String::from_utf8_lossy(&name).into_owned());

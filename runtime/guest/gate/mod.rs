@@ -2,7 +2,8 @@
 //!
 //! The second check is what closes the race: another thread can rewrite the arguments, or swap the
 //! file, after the first. So the task is seized before it goes on, and stops before the new program's
-//! first instruction. If it is not then exactly what was judged, it is killed.
+//! first instruction. If it is not then exactly what was judged, what it has become is judged in its turn,
+//! and killed if that is refused.
 
 mod attempt;
 mod catalog;
@@ -22,7 +23,7 @@ use locate::Locator;
 pub use tracer::Tracer;
 
 use super::protocol::{Agent, Question, Report, Setup};
-use super::task::Task;
+use super::task::{PathAt, Task};
 use super::uplink::Uplink;
 use crate::policy::{Decision, Denial, DenialKind, Ground, Program};
 use crate::store::Id;
@@ -57,6 +58,12 @@ pub struct Exec {
     pub approval: Option<u64>,
     /// Whether a refusal is explained on its standard error, for an agent, who gets no other answer.
     pub is_told: bool,
+    /// The exec has happened, to something else than was judged, and the task is stopped before its first instruction.
+    is_loaded: bool,
+    /// Whether a person has been asked about what is now being judged.
+    is_asked: bool,
+    /// The counted rules that it has spent from.
+    counted: Vec<String>,
     attempt: Attempt,
     place: Place,
     rule: Option<String>,
@@ -66,6 +73,10 @@ pub struct Exec {
 impl Exec {
     pub fn group(&self) -> Option<i32> {
         self.place.group
+    }
+
+    fn is_waiting(&self, listener: &Listener) -> bool {
+        if self.is_loaded { ptrace::event_message(self.held.tid).is_ok() } else { listener.still_holds(&self.held) }
     }
 
     /// Whether its process has yet to pay for `key`. A shim and the program that it hands over to are
@@ -121,6 +132,9 @@ impl<'a> Gate<'a> {
             argv,
             approval: None,
             is_told: false,
+            is_loaded: false,
+            is_asked: false,
+            counted: Vec::new(),
             attempt,
             place,
             rule: None,
@@ -163,11 +177,10 @@ impl<'a> Gate<'a> {
                 self.refuse(listener, exec, denial);
                 return None;
             }
-            _ if exec.attempt.expected.is_none() => {
-                let _ = listener.fail(&exec.held, libc::ENOEXEC);
-                return None;
-            }
-            Some(denial) if exec.approval.is_none() => {
+            // Usually the kernel refuses it, and nothing is spent. If `binfmt_misc` runs it, it comes here again.
+            _ if exec.attempt.expected.is_none() && !exec.is_loaded => return self.release(listener, exec),
+            Some(denial) if !exec.is_asked => {
+                exec.is_asked = true;
                 let asked = self.judge.rules.questions(exec.attempt.everyone());
                 let asked: Vec<_> = asked
                     .into_iter()
@@ -187,8 +200,9 @@ impl<'a> Gate<'a> {
             }
             _ => {}
         }
-        let counted: Vec<_> = self.judge.counted(&exec.attempt).collect();
+        let counted: Vec<_> = self.judge.counted(&exec.attempt).filter(|rule| !exec.counted.contains(rule)).collect();
         let rules: Vec<_> = counted.into_iter().filter(|rule| exec.owes(rule.clone())).collect();
+        exec.counted.extend(rules.iter().cloned());
         if rules.is_empty() {
             return self.release(listener, exec);
         }
@@ -201,8 +215,11 @@ impl<'a> Gate<'a> {
         let tid = exec.held.tid;
         let is_sibling =
             |other: &i32| *other != tid && std::fs::exists(format!("/proc/{tid}/task/{other}")).unwrap_or(false);
-        if !listener.still_holds(&exec.held) {
+        if !exec.is_waiting(listener) {
             // It died while it waited, and its id may be another's by now.
+        } else if exec.is_loaded {
+            self.tracer.resume(tid, 0, ptrace::EVENT_EXEC);
+            self.record(exec, tid, None);
         } else if self.seized.keys().any(is_sibling) {
             return Some(Waiting::ForSibling(exec));
         } else if self.tracer.attach(tid) {
@@ -220,48 +237,62 @@ impl<'a> Gate<'a> {
         None
     }
 
-    pub fn refuse(&mut self, listener: &Listener, exec: Exec, denial: Denial) {
-        if !listener.still_holds(&exec.held) {
+    pub fn refuse(&mut self, listener: &Listener, exec: Exec, mut denial: Denial) {
+        if !exec.is_waiting(listener) {
             return;
+        }
+        if exec.is_loaded {
+            denial.reason += "; the program or its arguments changed while they were being checked";
         }
         let (tid, denial) = (exec.held.tid, self.about(&exec, denial));
         // A shell that is refused tries the next folder on its PATH.
         if exec.is_told && self.last_told.replace((tid, denial.clone())).as_ref() != Some(&(tid, denial.clone())) {
             Task::new(tid).tell(&format!("pinfold: {denial}\n"));
         }
-        let _ = listener.fail(&exec.held, libc::EACCES);
+        let _ =
+            if exec.is_loaded { process::signal(tid, libc::SIGKILL) } else { listener.fail(&exec.held, libc::EACCES) };
         self.record(exec, tid, Some(denial));
     }
 
-    /// Acts on a stop or an exit of any task.
-    pub fn observe(&mut self, pid: i32, event: Event) {
+    /// Acts on a stop or an exit of any task. Returns an exec that must be decided again.
+    pub fn observe(&mut self, pid: i32, event: Event) -> Option<Exec> {
         let Event::Stopped { signal, ptrace_event } = event else {
             self.seized.remove(&pid);
-            return self.tracer.forget(pid);
+            self.tracer.forget(pid);
+            return None;
         };
         if ptrace_event != ptrace::EVENT_EXEC {
             self.seized.remove(&pid);
-            return self.tracer.resume(pid, signal, ptrace_event);
+            self.tracer.resume(pid, signal, ptrace_event);
+            return None;
         }
         // A thread takes over its process's id in an exec.
         let exec = self.seized.remove(&pid).or_else(|| self.seized.remove(&ptrace::event_message(pid).ok()?));
-        exec.iter().filter(|exec| exec.held.tid != pid).for_each(|exec| self.tracer.forget(exec.held.tid));
-        match exec {
-            Some(exec) if exec.attempt.expected.as_ref().is_some_and(|expected| self.became(pid, expected)) => {
-                self.tracer.resume(pid, signal, ptrace_event);
-                self.record(exec, pid, None);
-            }
-            exec => {
-                // One that was killed meanwhile can't be looked at, and has not cheated.
-                let is_alive = ptrace::event_message(pid).is_ok();
-                let _ = process::signal(pid, libc::SIGKILL);
-                if let Some(exec) = exec.filter(|_| is_alive) {
-                    let denial = self
-                        .about(&exec, unchecked("the program or its arguments changed while they were being checked"));
-                    self.record(exec, pid, Some(denial));
-                }
-            }
+        let Some(mut exec) = exec else {
+            let _ = process::signal(pid, libc::SIGKILL);
+            return None;
+        };
+        if exec.held.tid != pid {
+            self.tracer.forget(exec.held.tid);
+            exec.held.tid = pid;
         }
+        if exec.attempt.expected.as_ref().is_some_and(|expected| self.became(pid, expected)) {
+            self.tracer.resume(pid, signal, ptrace_event);
+            self.record(exec, pid, None);
+            return None;
+        }
+        (exec.is_loaded, exec.is_asked) = (true, false);
+        match self.examine_loaded(pid) {
+            Ok((argv, mut attempt)) => {
+                // An interpreter from `binfmt_misc` runs the file that was named, so the rules on that file still count.
+                if exec.attempt.expected.is_none() {
+                    attempt.bystanders.append(&mut exec.attempt.programs);
+                }
+                (exec.argv, exec.attempt) = (argv, attempt);
+            }
+            Err(_) => exec.attempt.unknowable = Some("it could not be identified"),
+        }
+        Some(exec)
     }
 
     pub fn forget(&mut self, call: CallId) {
@@ -278,6 +309,13 @@ impl<'a> Gate<'a> {
         self.judge.examine(&task, &request).map(|attempt| (request.argv, attempt))
     }
 
+    /// What a task that is stopped after its exec has become. No other thread is left to change that.
+    fn examine_loaded(&self, pid: i32) -> io::Result<(Vec<Text>, Attempt)> {
+        let at = PathAt { folder: libc::AT_FDCWD, path: Text(format!("/proc/{pid}/exe").into()) };
+        let request = Request { at, argv: loaded_argv(pid)? };
+        self.judge.examine(&Task::new(pid), &request).map(|attempt| (request.argv, attempt))
+    }
+
     fn became(&self, pid: i32, expected: &Expected) -> bool {
         let path = Text(format!("/proc/{pid}/exe").into());
         let Ok(exe) = locate::status(rustix::fs::CWD, &path, rustix::fs::AtFlags::empty()) else { return false };
@@ -289,8 +327,7 @@ impl<'a> Gate<'a> {
                     .locate_own(&path)
                     .is_ok_and(|file| catalog.original(locator, &file).map(|original| original.id) == expected.original)
         };
-        // A new program's stack begins with the count of its arguments, and then pointers to them.
-        let argv = ptrace::stack_pointer(pid).and_then(|stack| Task::new(pid).argv(stack + 8));
+        let argv = loaded_argv(pid);
         locate::FileId::of(&exe) == expected.exe && argv.is_ok_and(|argv| argv == expected.argv) && is_same_program()
     }
 
@@ -343,6 +380,11 @@ impl<'a> Gate<'a> {
             self.uplink.flush();
         }
     }
+}
+
+/// A new program's stack begins with the count of its arguments, and then pointers to them.
+fn loaded_argv(pid: i32) -> io::Result<Vec<Text>> {
+    Task::new(pid).argv(ptrace::stack_pointer(pid)? + 8)
 }
 
 fn unchecked(reason: &str) -> Denial {

@@ -47,7 +47,11 @@ impl Drop for Share {
 impl Descriptors {
     /// `limit` is that of the process. Three eighths stay for the store, the workspace and the proxy.
     pub fn new(limit: usize) -> Self {
-        Self { most_clients: limit / 16 * 7, most_jobs: (limit / 16 * 3 / PER_JOB).max(1), used: watch::Sender::default() }
+        Self {
+            most_clients: limit / 16 * 7,
+            most_jobs: (limit / 16 * 3 / PER_JOB).max(1),
+            used: watch::Sender::default(),
+        }
     }
 
     /// Waits until another client can be accepted.
