@@ -45,6 +45,12 @@ pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
     numbers_in(&format!("/proc/{pid}/task"))
 }
 
+/// The process that has this thread.
+pub fn process_of(tid: i32) -> Option<i32> {
+    let status = std::fs::read(format!("/proc/{tid}/status")).ok()?;
+    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+}
+
 pub fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
     let names = fs::open_trusted_folder(folder.as_ref()).and_then(fs::list).unwrap_or_default();
     names.into_iter().filter_map(|name| name.lossy().parse().ok())
@@ -55,6 +61,7 @@ pub fn ticks_to_millis(ticks: u64) -> u64 {
 }
 
 /// Some of `/proc/PID/stat`.
+#[derive(Default)]
 pub struct Status {
     pub name: Text,
     pub state: u8,
@@ -65,6 +72,9 @@ pub struct Status {
     pub threads: u64,
     /// With the pid, this tells one process from every other.
     pub started: u64,
+    /// A bit for each of the signals 1 to 31.
+    ignored: u64,
+    caught: u64,
 }
 
 impl Status {
@@ -73,7 +83,7 @@ impl Status {
         let length = rustix::io::read(std::fs::File::open(format!("/proc/{pid}/stat")).ok()?, &mut buffer).ok()?;
         let line = &buffer[..length];
         let (open, close) = (line.iter().position(|&byte| byte == b'(')?, line.iter().rposition(|&byte| byte == b')')?);
-        let fields: Vec<&str> = str::from_utf8(&line[close + 1..]).ok()?.split_ascii_whitespace().take(20).collect();
+        let fields: Vec<&str> = str::from_utf8(&line[close + 1..]).ok()?.split_ascii_whitespace().take(32).collect();
         let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
         Some(Self {
             name: line[open + 1..close].into(),
@@ -83,7 +93,17 @@ impl Status {
             cpu_ticks: (11..15).filter_map(number).sum(),
             threads: number(17)?,
             started: number(19)?,
+            ignored: number(30)?,
+            caught: number(31)?,
         })
+    }
+
+    pub fn ignores(&self, signal: i32) -> bool {
+        self.ignored & (1 << (signal - 1)) != 0
+    }
+
+    pub fn catches(&self, signal: i32) -> bool {
+        self.caught & (1 << (signal - 1)) != 0
     }
 }
 

@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 
 use rustix::fs::FileType;
 
+use super::gate::restart;
 use super::protocol::{Question, Report};
 use super::syscalls::Held;
 use super::task::{PathAt, Task};
@@ -16,6 +17,8 @@ use crate::trace::CallId;
 /// What becomes of one.
 pub enum Course {
     Proceed(Option<Report>),
+    /// It proceeds, and signals will then come to this process.
+    Signals(i32),
     Ask(Question),
     Refuse(Report),
 }
@@ -42,6 +45,8 @@ pub fn course(kind: &Held, held: &Notification, call: CallId, workspace: Borrowe
                 .collect();
             if folders.is_empty() { Course::Proceed(None) } else { Course::Ask(Question::Rename(folders)) }
         }
+        Held::Timer(at) => restart::timer_target(held, at as usize).map_or(Course::Proceed(None), Course::Signals),
+        Held::Signal(at) => restart::signal_target(held, at as usize).map_or(Course::Proceed(None), Course::Signals),
         Held::Allocate => Course::Ask(Question::Space(held.args[3])),
         Held::Trace | Held::Exec { .. } => {
             let denial = Denial::new(

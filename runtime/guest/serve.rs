@@ -270,6 +270,10 @@ impl Guest<'_> {
                 report.iter().for_each(|report| self.uplink.send(report));
                 let _ = listener.proceed(&held);
             }
+            Course::Signals(pid) => {
+                self.gate.restart_calls_of(pid);
+                let _ = listener.proceed(&held);
+            }
             Course::Refuse(report) => {
                 self.uplink.send(&report);
                 let _ = listener.fail(&held, libc::EPERM);

@@ -21,6 +21,10 @@ pub enum Held {
     Allocate,
     /// Held only so that its refusal can be explained.
     Trace,
+    /// With the position of its new setting.
+    Timer(u32),
+    /// With the position of the signal.
+    Signal(u32),
 }
 
 const HELD: &[(c_long, Held)] = &[
@@ -41,7 +45,17 @@ const HELD: &[(c_long, Held)] = &[
     // It can fill a disk faster than a watchdog can look.
     (libc::SYS_fallocate, Held::Allocate),
     (libc::SYS_ptrace, Held::Trace),
+    // These tell which processes signals will come to, so that those don't fail the calls above.
+    (libc::SYS_setitimer, Held::Timer(1)),
+    (libc::SYS_timer_settime, Held::Timer(2)),
+    (libc::SYS_kill, Held::Signal(1)),
+    (libc::SYS_tgkill, Held::Signal(2)),
+    (libc::SYS_rt_sigqueueinfo, Held::Signal(1)),
 ];
+
+/// The signals that programs send each other in the course of their work, and not to end it.
+const WORKING_SIGNALS: [i32; 6] =
+    [libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2, libc::SIGALRM, libc::SIGVTALRM, libc::SIGPROF];
 
 const REFUSED: &[c_long] = &[
     // Keyrings are not in any namespace, so these would reach the user's own.
@@ -85,6 +99,11 @@ pub fn held(syscall: c_long) -> Option<&'static Held> {
     HELD.iter().find(|(number, _)| *number == syscall).map(|(_, held)| held)
 }
 
+/// A debugger could not attach to a process that the guest traces.
+pub fn restarts_calls(setup: &Setup) -> bool {
+    crate::sys::ptrace::CAN_RESTART && !setup.rules.own.debug
+}
+
 pub fn is_fork(syscall: c_long) -> bool {
     #[cfg(target_arch = "x86_64")]
     if syscall == libc::SYS_vfork {
@@ -104,6 +123,9 @@ pub fn program(setup: &Setup) -> Program {
         let is_held = match held {
             Held::Rename { .. } => setup.trap_renames,
             Held::Trace => !setup.rules.own.debug,
+            Held::Timer(_) => restarts_calls(setup),
+            // Below, after the rules that protect the guest.
+            Held::Signal(_) => false,
             _ => true,
         };
         if is_held {
@@ -159,6 +181,11 @@ pub fn program(setup: &Setup) -> Program {
         calls.into_iter().for_each(|syscall| rule(syscall, &[Is(0, guest)], Pretend));
         [-1, -(guest as i32)].into_iter().for_each(|all| rule(libc::SYS_kill, &[Is(0, all as u32)], Fail(EPERM)));
         rule(libc::SYS_pidfd_open, &[Is(0, guest)], Fail(EPERM));
+    }
+    for (syscall, held) in HELD {
+        if let (Held::Signal(at), true) = (held, restarts_calls(setup)) {
+            WORKING_SIGNALS.iter().for_each(|&signal| rule(*syscall, &[Is(*at, signal as u32)], Notify));
+        }
     }
     if setup.pinned {
         rule(libc::SYS_sched_setaffinity, &[], Pretend);

@@ -61,17 +61,22 @@ impl Task {
         Ok((PathAt { folder, path: self.string(args[0], LONGEST_PATH, Errno::NAMETOOLONG)? }, &args[1..]))
     }
 
+    pub fn words<const N: usize>(&mut self, address: u64) -> io::Result<[u64; N]> {
+        let mut words = [[0; 8]; N];
+        for (offset, byte) in (0..).zip(words.as_flattened_mut()) {
+            *byte = self.bytes_at(address.wrapping_add(offset))?[0];
+        }
+        Ok(words.map(u64::from_ne_bytes))
+    }
+
     pub fn argv(&mut self, mut address: u64) -> io::Result<Vec<Text>> {
         let (mut argv, mut length) = (Vec::new(), 0);
         while address != 0 {
-            let mut pointer = [0; 8];
-            for (offset, byte) in (0..).zip(&mut pointer) {
-                *byte = self.bytes_at(address.wrapping_add(offset))?[0];
-            }
-            if pointer == [0; 8] {
+            let [pointer] = self.words(address)?;
+            if pointer == 0 {
                 break;
             }
-            let argument = self.string(u64::from_ne_bytes(pointer), LONGEST_ARGUMENT, Errno::TOOBIG)?;
+            let argument = self.string(pointer, LONGEST_ARGUMENT, Errno::TOOBIG)?;
             length += argument.len() + 9;
             if length > LONGEST_ARGUMENTS {
                 return Err(Errno::TOOBIG.into());

@@ -16,9 +16,42 @@ fn request(request: impl Into<i64>, tid: i32, data: i32) -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_ptrace, request.into(), tid, 0, data as libc::c_long) }).map(drop)
 }
 
-/// Attaches without stopping the task. It will stop after an exec and before it exits, and dies if we do.
-pub fn seize(tid: i32) -> io::Result<()> {
-    request(libc::PTRACE_SEIZE, tid, libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACEEXIT | libc::PTRACE_O_EXITKILL)
+/// A task stops after an exec and before it exits, and dies if we do.
+const OPTIONS: i32 = libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACEEXIT | libc::PTRACE_O_EXITKILL;
+/// One more option: the threads that it makes are attached too.
+pub const NEW_THREADS: i32 = libc::PTRACE_O_TRACECLONE;
+
+/// Attaches without stopping the task.
+pub fn seize(tid: i32, more_options: i32) -> io::Result<()> {
+    request(libc::PTRACE_SEIZE, tid, OPTIONS | more_options)
+}
+
+/// For a stopped task.
+pub fn set_options(tid: i32, more_options: i32) -> io::Result<()> {
+    request(libc::PTRACE_SETOPTIONS, tid, OPTIONS | more_options)
+}
+
+/// Other architectures decide on a restart from a value that a tracer can't change.
+pub const CAN_RESTART: bool = cfg!(target_arch = "x86_64");
+
+/// For a task that is stopped for a signal: if that interrupted a syscall that `wanted` picks, the syscall is made again
+/// after the handler, whatever the handler's flags.
+#[cfg(target_arch = "x86_64")]
+pub fn restart_if_interrupted(tid: i32, wanted: impl Fn(libc::c_long) -> bool) -> io::Result<()> {
+    // The kernel's own codes, which never reach a program.
+    const ERESTARTSYS: i64 = 512;
+    const ERESTARTNOINTR: i64 = 513;
+    let mut registers = nix::sys::ptrace::getregs(Pid::from_raw(tid))?;
+    if registers.rax as i64 == -ERESTARTSYS && wanted(registers.orig_rax as libc::c_long) {
+        registers.rax = -ERESTARTNOINTR as u64;
+        nix::sys::ptrace::setregs(Pid::from_raw(tid), registers)?;
+    }
+    Ok(())
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn restart_if_interrupted(_: i32, _: impl Fn(libc::c_long) -> bool) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// Makes the task stop before it next returns to user space.

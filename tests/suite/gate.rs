@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::lab::as_each_user;
+use crate::lab::{as_each_user, eventually};
 
 /// Runs `./tool` again and again, while another process keeps replacing it with each of its arguments in turn. Prints what
 /// each run printed, or its signal.
@@ -44,5 +44,49 @@ fn a_program_that_is_replaced_as_it_starts_is_judged_as_what_really_runs() {
         assert!(printed.lines().filter(|&line| line == "/a").count() <= 3, "{printed}");
         session.ask("stop", &[]).ok();
         session.ask("audit", &[]).ok();
+    });
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn signals_do_not_fail_the_calls_that_the_gate_holds() {
+    as_each_user(|lab| {
+        lab.write("interrupted.py", include_str!("programs/interrupted.py"));
+        let session = lab.start("");
+        for source in ["timer", "process"] {
+            assert_eq!(session.exec(&["python3", "interrupted.py", source]).ok(), "0", "{source}");
+        }
+        // Each job's SIGCHLD may come just as the shell execs.
+        let script = "for i in $(seq 60); do dash -c 'for j in 1 2 3 4 5 6; do /bin/true & done; exec /bin/true' || echo failed; done";
+        assert_eq!(session.sh(script).ok(), "");
+    });
+}
+
+#[test]
+fn a_process_with_a_timer_can_be_stopped_continued_and_rolled_back_beside() {
+    as_each_user(|lab| {
+        let session = lab.start("");
+        let code = "import os, signal, subprocess, threading, time
+signal.signal(signal.SIGALRM, lambda *_: None)
+if (child := os.fork()) == 0:
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    threads = [threading.Thread(target=subprocess.run, args=[['true']]) for _ in range(8)]
+    [thread.start() for thread in threads]; [thread.join() for thread in threads]
+    threading.Thread(target=time.sleep, args=[999]).start()
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    threading.Thread(target=os.execv, args=['/bin/sh', ['sh', '-c', 'exit 7']]).start(); time.sleep(999)
+print(os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1])); os.kill(child, signal.SIGCONT)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))";
+        assert_eq!(session.python(code).ok(), lab.host(&format!("python3 - <<'END'\n{code}\nEND")));
+        let ticking = "import signal as s, time; s.signal(s.SIGALRM, lambda *_: print(flush=True)); s.setitimer(0, .01, .01); time.sleep(999)";
+        let job =
+            session.ask("exec", &["--background", "--json", "--", "python3", "-c", ticking]).json()["job"].to_string();
+        let ticks = || session.ask("jobs", &["--output", &job]).out.len();
+        eventually("a tick", || ticks() > 0);
+        session.ask("rollback", &["0"]).ok();
+        let before = ticks();
+        eventually("more ticks", || ticks() > before);
+        session.ask("jobs", &["--kill", &job]).ok();
     });
 }

@@ -40,6 +40,8 @@ pub struct Place {
     pub group: Option<i32>,
     /// Whether this is the process that the call began with.
     pub is_first: bool,
+    /// Whether it ignores SIGINT and SIGQUIT, as a script makes a command that it starts with `&` do.
+    pub is_background: bool,
     pub started: u64,
     pub parent: Option<u64>,
     pub parent_command: Option<String>,
@@ -48,8 +50,8 @@ pub struct Place {
 
 impl Lineage {
     pub fn place(&mut self, call: CallId, tid: i32) -> Place {
-        let (ppid, group, started) =
-            Status::of(tid).map_or((0, 0, 0), |status| (status.ppid, status.group, status.started));
+        let status = Status::of(tid).unwrap_or_default();
+        let Status { ppid, group, started, .. } = status;
         let own = self.by_pid.get(&tid).is_some_and(|exec| exec.started == started).then_some(tid);
         let parent = own.or_else(|| self.nearest_with_exec(ppid)).and_then(|pid| self.by_pid.get(&pid));
         let own = parent.filter(|_| own.is_some());
@@ -57,6 +59,7 @@ impl Lineage {
             ppid,
             group: Some(group).filter(|&group| self.firsts.get(&call).is_some_and(|&(_, first)| first != group)),
             is_first: self.firsts.get(&call).is_none_or(|&(_, first)| first == tid),
+            is_background: status.ignores(libc::SIGINT) && status.ignores(libc::SIGQUIT),
             started,
             parent: parent.map(|exec| exec.id).or(self.firsts.get(&call).map(|&(id, _)| id)),
             parent_command: parent.map(|exec| exec.command.clone()),

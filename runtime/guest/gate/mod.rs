@@ -11,6 +11,7 @@ mod identify;
 mod judge;
 mod lineage;
 mod locate;
+pub mod restart;
 mod tracer;
 
 use std::collections::{HashMap, HashSet};
@@ -22,6 +23,7 @@ use lineage::{Lineage, Place};
 use locate::Locator;
 pub use tracer::Tracer;
 
+use super::census;
 use super::protocol::{Agent, Question, Report, Setup};
 use super::task::{PathAt, Task};
 use super::uplink::Uplink;
@@ -125,6 +127,9 @@ impl<'a> Gate<'a> {
             .inspect_err(|error| drop(listener.fail(&held, error.raw_os_error().unwrap_or(libc::EACCES))))
             .ok()?;
         let place = self.lineage.place(job, held.tid);
+        if let Some(shell) = restart::background_shell(&place) {
+            self.restart_calls_of(shell);
+        }
         Some(Exec {
             job,
             call: job,
@@ -153,6 +158,23 @@ impl<'a> Gate<'a> {
                 .any(|rule| exec.attempt.programs.first().is_some_and(|program| program.is_counted_by(rule)))
         };
         !exec.place.is_first && (agent == Agent::Shell || is_named())
+    }
+
+    /// From now until its next exec, no signal fails a held syscall of the process that has this task. See [`restart`].
+    pub fn restart_calls_of(&mut self, tid: i32) {
+        if self.tracer.restarts_calls_of(tid) || !super::syscalls::restarts_calls(self.setup) {
+            return;
+        }
+        // Threads can be made meanwhile, but only by those that have yet to be attached.
+        let mut seen = HashSet::new();
+        loop {
+            let new: Vec<_> = census::threads(tid).filter(|&thread| seen.insert(thread)).collect();
+            // Attaching would wait for the exec, as for `Waiting::ForSibling`.
+            if new.is_empty() || new.iter().any(|thread| self.seized.contains_key(thread)) {
+                return;
+            }
+            new.into_iter().for_each(|thread| self.tracer.restart_calls_of(thread));
+        }
     }
 
     pub fn is_busy(&self) -> bool {

@@ -1,0 +1,39 @@
+//! Keeps signals from failing a held syscall.
+//!
+//! Until the guest has received a held syscall, a signal interrupts it, and a handler without `SA_RESTART` then gets
+//! `EINTR` from a call that never gives that outside. A tracer sees the signal first, and can have the call restarted.
+//! Tracing every process would slow every fork, so a process is traced from when it is known that signals will come:
+//! it sets a short timer, another is about to signal it, or it is a shell that has started a background job.
+
+use super::lineage::Place;
+use crate::guest::census::{self, Status};
+use crate::guest::task::Task;
+use crate::sys::seccomp::Notification;
+
+/// Shells whose SIGCHLD handler does not restart calls, as `/proc` names them.
+const INTERRUPTED_SHELLS: [&[u8]; 3] = [b"sh", b"dash", b"ash"];
+
+/// The process that a `setitimer` or a `timer_settime` will signal soon, or again and again. `setting` is the position
+/// of its new setting.
+pub fn timer_target(held: &Notification, setting: usize) -> Option<i32> {
+    // Both kinds of setting are an interval and then a first delay, each as seconds and a fraction.
+    let [interval, interval_fraction, delay, delay_fraction] = Task::new(held.tid).words(held.args[setting]).ok()?;
+    let repeats = interval != 0 || interval_fraction != 0;
+    let is_soon = delay == 0 && delay_fraction != 0;
+    (repeats || is_soon).then_some(held.tid)
+}
+
+/// The process that a `kill` or its like is for, if that has a handler. `signal` is the position of the signal.
+pub fn signal_target(held: &Notification, signal: usize) -> Option<i32> {
+    let pid = held.args[0] as i32;
+    census::member(pid)?;
+    Status::of(pid)?.catches(held.args[signal] as i32).then_some(pid)
+}
+
+/// The shell that will get SIGCHLD from this exec's process while it goes on with its script.
+pub fn background_shell(place: &Place) -> Option<i32> {
+    if !place.is_background {
+        return None;
+    }
+    INTERRUPTED_SHELLS.contains(&&Status::of(place.ppid)?.name[..]).then_some(place.ppid)
+}

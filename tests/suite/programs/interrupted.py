@@ -1,0 +1,54 @@
+"""Links, renames, allocates and execs while signals keep coming. Prints how many calls failed."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+source = sys.argv[1]
+failures = 0
+signals = 0
+
+
+def count(*_: object) -> None:
+    global signals
+    signals += 1
+
+
+def work(name: str) -> None:
+    global failures
+    with open(name, "w") as file:
+        for _ in range(1000):
+            try:
+                os.link(name, f"{name}.new")
+                os.replace(f"{name}.new", f"{name}.last")
+                os.unlink(f"{name}.last")
+                os.posix_fallocate(file.fileno(), 0, 1)
+                os.execv("/no/such/program", ["program"])
+            except FileNotFoundError:
+                pass
+            except InterruptedError:
+                failures += 1
+                if os.path.exists(f"{name}.new"):
+                    os.unlink(f"{name}.new")
+
+
+signal.signal(signal.SIGALRM, count)
+if source == "timer":
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+elif os.fork() == 0:
+    parent = os.getppid()
+    while os.getppid() == parent:
+        os.kill(parent, signal.SIGALRM)
+        time.sleep(0.001)
+    os._exit(0)
+while signals == 0:
+    time.sleep(0.001)
+work("main")
+# A thread that is made later, and is the only one to take the signals.
+thread = threading.Thread(target=work, args=["thread"])
+thread.start()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+thread.join()
+print(failures)
