@@ -5,11 +5,11 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use pinfold::session::{CallRequest, Home};
-use pinfold::trace::Outcome;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::lab::{Lab, Ran, as_each_user, eventually, own_lab};
+use crate::lab::{Lab, Ran, as_each_user, eventually};
+use crate::parallel_calls::at_once;
+use crate::watchdogs::SPAWNER;
 
 const SESSIONS: usize = 200;
 const CALLERS: usize = 8;
@@ -20,6 +20,66 @@ const GREEDY: [&str; 3] = [
     "yes flood",
     "rm -f /tmp/fill; head -c 100M /dev/zero >/tmp/fill",
 ];
+
+/// Prints each MiB that it has filled, of memory or else of disk, up to 1 GiB and at no more than 500 MiB a second.
+const FILLER: &str = "import os, sys, time
+os.mkdir('/tmp/fill'); held = []
+for n in range(1, 1025):
+    held.append(b'x' * (1 << 20)) if sys.argv[1] == 'memory' else open(f'/tmp/fill/{n}', 'wb').write(bytes(1 << 20))
+    print(n, flush=True); time.sleep(0.002)";
+/// What that fills in a quarter of a second.
+const MOST_OVERSHOOT_MIB: usize = 128;
+
+/// Work that goes on beside the soak's callers. Each round checks its own result, and returns a figure.
+type Neighbour<'a> = (&'static str, Box<dyn Fn(usize) -> usize + Sync + 'a>);
+
+fn neighbours(lab: &Lab) -> Vec<Neighbour<'_>> {
+    let mut all: Vec<Neighbour> = Vec::new();
+    for script in GREEDY {
+        let session = lab.start(LIMITS);
+        let round = move |_| {
+            let answer = session.ask("exec", &["--json", "--timeout", "2s", "--", "sh", "-c", script]).json();
+            assert!(
+                answer["outcome"] == "timed_out" || answer["outcome"] == "over_limit",
+                "{script}: {}",
+                answer["outcome"]
+            );
+            0
+        };
+        all.push((script, Box::new(round)));
+    }
+    for (what, limit) in [("memory", 256), ("disk", 32)] {
+        // The lab's one policy file is written again by each start.
+        lab.write("../limits.toml", LIMITS);
+        let round = move |_| {
+            let session = lab.session(lab.pinfold(&["start", "--policy", "../limits.toml"]).ok());
+            let ran = session.exec(&["python3", "-c", FILLER, what]).fails(137, &format!("{what} limit"));
+            session.ask("rm", &["--force"]).ok();
+            let overshoot = ran.out.lines().count().saturating_sub(limit);
+            assert!(overshoot <= MOST_OVERSHOOT_MIB, "{overshoot} MiB past the {what} limit");
+            overshoot
+        };
+        all.push((what, Box::new(round)));
+    }
+    let session = lab.start("limits.memory = '200MiB'");
+    all.push(("thread pools", Box::new(move |_| session.exec(&["python3", "-c", SPAWNER, "40"]).ok().len())));
+
+    let content = |round: usize| (0..4).map(|line| format!("<{line}:{round}>\n")).collect::<String>();
+    let session = lab.start("budget.calls = 1_000_000");
+    session.sh(&format!("printf '{}' >f", content(0))).ok();
+    let round = move |round| {
+        let edit = |line| {
+            let [old, new] = [round, round + 1].map(|round| format!("<{line}:{round}>"));
+            session.command("edit", &["f", "--old", &old, "--new", &new])
+        };
+        at_once((0..4).map(edit)).into_iter().for_each(|ran| _ = ran.ok());
+        assert_eq!(session.ask("read", &["f"]).out, content(round + 1));
+        0
+    };
+    all.push(("parallel edits", Box::new(round)));
+    all.push(("gc", Box::new(|_| lab.pinfold(&["gc", "--json"]).json()["objects"].as_u64().unwrap() as usize)));
+    all
+}
 
 fn descriptors(lab: &Lab, name: &str) -> usize {
     std::fs::read_dir(format!("/proc/{}/fd", lab.session(name).status()["pid"])).unwrap().count()
@@ -34,29 +94,35 @@ fn cgroups(lab: &Lab, name: &str) -> Vec<String> {
 #[test]
 #[ignore = "takes minutes; PINFOLD_SOAK_CALLS sets how many calls it makes"]
 fn two_hundred_sessions_lose_nothing_and_leak_nothing_among_kills_and_greedy_neighbours() {
+    as_each_user(soak);
+}
+
+fn soak(lab: &Lab) {
     let calls = std::env::var("PINFOLD_SOAK_CALLS").map_or(100_000, |calls| calls.parse().unwrap());
-    let (lab, each) = (own_lab(), calls / SESSIONS);
+    let each = calls / SESSIONS;
     let policy = lab.policy(&format!("{LIMITS}budget.calls = {each}"));
     let names: Vec<_> = (0..SESSIONS).map(|_| lab.pinfold(&["start", "--policy", &policy]).ok()).collect();
-    let (home, is_over, made) =
-        (Home::open(&lab.path("state")).unwrap(), AtomicBool::new(false), Mutex::new(BTreeSet::new()));
+    let (is_over, made) = (AtomicBool::new(false), Mutex::new(BTreeSet::new()));
+    println!("memory is held by: {}", lab.session(&names[0]).status()["enforcement"]["memory"]);
     // The first is never killed, so that it shows what a long life leaks.
-    let descriptors_before = descriptors(&lab, &names[0]);
+    let descriptors_before = descriptors(lab, &names[0]);
 
     let work = |own: &[String]| {
         let mut acknowledged = vec![Vec::new(); own.len()];
         let mut open: Vec<_> = (0..own.len()).collect();
         for number in 0.. {
             open.retain(|&index| {
-                let request = CallRequest::exec(["sh", "-c", &format!("echo {number} >>log")]);
-                match home.session(&own[index]).unwrap().connect().and_then(|mut client| client.call(request, &[])) {
-                    Ok((answer, _)) if answer.ending.outcome == Outcome::OverBudget => return false,
-                    Ok((answer, _)) => {
-                        assert_eq!(answer.ending.exit_code, Some(0), "{:?}", answer.denials);
-                        acknowledged[index].push((answer.step, number));
-                    }
+                let session = lab.session(&own[index]);
+                let answer = session.call(&format!("echo {number} >>log"));
+                if answer["outcome"] == "over_budget" {
+                    return false;
+                }
+                if answer["error"].is_null() {
+                    assert_eq!(answer["exit_code"], 0, "{answer}");
+                    acknowledged[index].push((answer["step"].as_u64().unwrap(), number));
+                } else {
                     // It can be killed again as it resumes.
-                    Err(_) => drop(lab.session(&own[index]).ask("resume", &[])),
+                    session.ask("resume", &[]);
                 }
                 true
             });
@@ -71,26 +137,21 @@ fn two_hundred_sessions_lose_nothing_and_leak_nothing_among_kills_and_greedy_nei
         let (mut random, mut kills) = (fastrand::Rng::with_seed(1), 0);
         while !is_over.load(Relaxed) {
             let name = &names[random.usize(1..SESSIONS)];
-            if let Some(pid) =
-                home.session(name).and_then(|session| session.status()).ok().and_then(|status| status.pid)
-            {
-                made.lock().unwrap().extend(cgroups(&lab, name));
+            if let Some(pid) = lab.session(name).status()["pid"].as_u64() {
+                made.lock().unwrap().extend(cgroups(lab, name));
                 kills += usize::from(kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).is_ok());
             }
             std::thread::sleep(Duration::from_millis(random.u64(..1000)));
         }
         kills
     };
-    let greedy = GREEDY.map(|script| (lab.start(LIMITS), script));
+    let neighbours = neighbours(lab);
     let (acknowledged, kills) = std::thread::scope(|scope| {
-        for (session, script) in &greedy {
-            scope.spawn(|| {
-                while !is_over.load(Relaxed) {
-                    let outcome = session.ask("exec", &["--json", "--timeout", "2s", "--", "sh", "-c", script]).json()
-                        ["outcome"]
-                        .take();
-                    assert!(outcome == "timed_out" || outcome == "over_limit", "{outcome}");
-                }
+        for (name, round) in &neighbours {
+            let is_over = &is_over;
+            scope.spawn(move || {
+                let figures: Vec<_> = (0..).take_while(|&n| n == 0 || !is_over.load(Relaxed)).map(round).collect();
+                println!("{name}: {} rounds, at most {}", figures.len(), figures.iter().max().unwrap());
             });
         }
         let killer = scope.spawn(kill);
@@ -102,9 +163,9 @@ fn two_hundred_sessions_lose_nothing_and_leak_nothing_among_kills_and_greedy_nei
     let answered: usize = acknowledged.iter().map(Vec::len).sum();
     println!("{answered} calls answered, {kills} supervisors killed");
     assert!(kills > 0 && answered + kills >= each * SESSIONS);
-    eventually("the descriptors' closing", || descriptors(&lab, &names[0]) <= descriptors_before + 4);
+    eventually("the descriptors' closing", || descriptors(lab, &names[0]) <= descriptors_before + 4);
 
-    made.lock().unwrap().extend(names.iter().flat_map(|name| cgroups(&lab, name)));
+    made.lock().unwrap().extend(names.iter().flat_map(|name| cgroups(lab, name)));
     lab.pinfold(&["stop", "--all"]).ok();
     for (name, acknowledged) in names.iter().zip(acknowledged) {
         let session = lab.session(name);
