@@ -47,6 +47,7 @@ pub fn course(kind: &Held, held: &Notification, call: CallId, workspace: Borrowe
         }
         Held::Timer(at) => restart::timer_target(held, at as usize).map_or(Course::Proceed(None), Course::Signals),
         Held::Signal(at) => restart::signal_target(held, at as usize).map_or(Course::Proceed(None), Course::Signals),
+        Held::ChildHandler => restart::handler_target(held).map_or(Course::Proceed(None), Course::Signals),
         Held::Allocate => Course::Ask(Question::Space(held.args[3])),
         Held::Trace | Held::Exec { .. } => {
             let denial = Denial::new(

@@ -25,6 +25,8 @@ pub enum Held {
     Timer(u32),
     /// With the position of the signal.
     Signal(u32),
+    /// A change of the handler for SIGCHLD.
+    ChildHandler,
 }
 
 const HELD: &[(c_long, Held)] = &[
@@ -51,11 +53,20 @@ const HELD: &[(c_long, Held)] = &[
     (libc::SYS_kill, Held::Signal(1)),
     (libc::SYS_tgkill, Held::Signal(2)),
     (libc::SYS_rt_sigqueueinfo, Held::Signal(1)),
+    (libc::SYS_rt_sigaction, Held::ChildHandler),
 ];
 
 /// The signals that programs send each other in the course of their work, and not to end it.
-const WORKING_SIGNALS: [i32; 6] =
-    [libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2, libc::SIGALRM, libc::SIGVTALRM, libc::SIGPROF];
+const WORKING_SIGNALS: [i32; 8] = [
+    libc::SIGHUP,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGALRM,
+    libc::SIGVTALRM,
+    libc::SIGPROF,
+    libc::SIGWINCH,
+    libc::SIGIO,
+];
 
 const REFUSED: &[c_long] = &[
     // Keyrings are not in any namespace, so these would reach the user's own.
@@ -125,7 +136,7 @@ pub fn program(setup: &Setup) -> Program {
             Held::Trace => !setup.rules.own.debug,
             Held::Timer(_) => restarts_calls(setup),
             // Below, after the rules that protect the guest.
-            Held::Signal(_) => false,
+            Held::Signal(_) | Held::ChildHandler => false,
             _ => true,
         };
         if is_held {
@@ -182,10 +193,14 @@ pub fn program(setup: &Setup) -> Program {
         [-1, -(guest as i32)].into_iter().for_each(|all| rule(libc::SYS_kill, &[Is(0, all as u32)], Fail(EPERM)));
         rule(libc::SYS_pidfd_open, &[Is(0, guest)], Fail(EPERM));
     }
-    for (syscall, held) in HELD {
-        if let (Held::Signal(at), true) = (held, restarts_calls(setup)) {
-            WORKING_SIGNALS.iter().for_each(|&signal| rule(*syscall, &[Is(*at, signal as u32)], Notify));
+    if restarts_calls(setup) {
+        for (syscall, held) in HELD {
+            if let Held::Signal(at) = held {
+                WORKING_SIGNALS.iter().for_each(|&signal| rule(*syscall, &[Is(*at, signal as u32)], Notify));
+            }
         }
+        rule(libc::SYS_rt_sigaction, &[IsNull(1)], Allow);
+        rule(libc::SYS_rt_sigaction, &[Is(0, libc::SIGCHLD as u32)], Notify);
     }
     if setup.pinned {
         rule(libc::SYS_sched_setaffinity, &[], Pretend);

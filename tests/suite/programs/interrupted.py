@@ -34,9 +34,20 @@ def work(name: str) -> None:
                     os.unlink(f"{name}.new")
 
 
+def have_children() -> None:
+    while True:
+        os.waitpid(os.posix_spawn("/bin/true", ["true"], {}), 0)
+
+
 signal.signal(signal.SIGALRM, count)
 if source == "timer":
     signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+elif source == "children":
+    signal.signal(signal.SIGCHLD, count)
+    # SIGCHLD goes to the thread that made the child, unless that one blocks it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    threading.Thread(target=have_children).start()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 elif os.fork() == 0:
     parent = os.getppid()
     while os.getppid() == parent:
@@ -51,4 +62,6 @@ thread = threading.Thread(target=work, args=["thread"])
 thread.start()
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
 thread.join()
-print(failures)
+print(failures, flush=True)
+# An orderly exit would drop the handlers while the signals still come.
+os._exit(0)
