@@ -31,6 +31,7 @@ use crate::wire::Inbox;
 
 /// How long processes are given to come to a stop.
 const PAUSING: Duration = Duration::from_secs(5);
+const MOST_REAPED_AT_ONCE: usize = 256;
 
 /// Serves the supervisor until it hangs up. `oom_score` is this process's `oom_score_adj`.
 pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::Result<()> {
@@ -172,7 +173,13 @@ impl Guest<'_> {
     }
 
     fn reap(&mut self) {
-        while let Some(waited) = process::wait(-1, libc::WNOHANG | libc::__WALL) {
+        for count in 1.. {
+            // Traced tasks can stop as fast as they are let go, and orders must still get their turn.
+            if count > MOST_REAPED_AT_ONCE {
+                let _ = nix::sys::signal::raise(Signal::SIGCHLD);
+                break;
+            }
+            let Some(waited) = process::wait(-1, libc::WNOHANG | libc::__WALL) else { break };
             if self.pause.as_mut().is_some_and(|pause| pause.keeps(waited.pid, waited.event)) {
                 continue;
             }

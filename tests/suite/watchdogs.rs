@@ -176,3 +176,15 @@ os.write(fd, b' twice'); open('/tmp/ready', 'w'); time.sleep(999)";
         }
     });
 }
+
+#[test]
+fn a_storm_of_signals_does_not_keep_a_timeout_from_holding() {
+    as_least_user(|lab| {
+        let storm = "import os, signal, time
+for _ in range(4): os.fork()
+signal.signal(signal.SIGALRM, lambda *_: None); signal.setitimer(signal.ITIMER_REAL, 1e-5, 1e-5); time.sleep(999)";
+        let session = lab.start("");
+        session.ask("exec", &["--timeout", "1s", "--", "python3", "-c", storm]).fails(124, "timeout");
+        session.sh("true").ok();
+    });
+}

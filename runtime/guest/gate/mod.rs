@@ -166,8 +166,9 @@ impl<'a> Gate<'a> {
             return;
         }
         // Threads can be made meanwhile, but only by those that have yet to be attached.
+        const MOST_ROUNDS: usize = 8;
         let mut seen = HashSet::new();
-        loop {
+        for _ in 0..MOST_ROUNDS {
             let new: Vec<_> = census::threads(tid).filter(|&thread| seen.insert(thread)).collect();
             // Attaching would wait for the exec, as for `Waiting::ForSibling`.
             if new.is_empty() || new.iter().any(|thread| self.seized.contains_key(thread)) {
