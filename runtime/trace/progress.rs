@@ -111,9 +111,6 @@ impl Progress {
             Record::Call(call) => {
                 self.last_call = self.last_call.max(call.call);
                 self.open.insert(call.call, call.clone());
-                if call.tool == Tool::Agent {
-                    standing.task.agent = None;
-                }
                 if call.counted {
                     standing.ledger.spend(&Account::Calls, 1);
                     standing.ledger.spend(&Account::Tool(call.tool), 1);
@@ -123,6 +120,9 @@ impl Progress {
             Record::Step(step) => {
                 (standing.step, standing.tree) = (step.step, step.tree);
                 standing.advance(step.meters);
+                if step.tool == Tool::Agent && !step.ending.failed() {
+                    standing.task.agent = None;
+                }
                 self.jobs.extend(step.call.filter(|_| step.has_job));
                 if let Some(call) = step.call.and_then(|call| self.open.remove(&call)).filter(|call| call.counted) {
                     // Input arrives after admission, so a call that had some can't be known for a repeat.

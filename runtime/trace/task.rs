@@ -152,7 +152,7 @@ pub struct TaskState {
     /// The digest of a delivery that is all the set-up's, and so is no work.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub set_up: Option<Id>,
-    /// Until an agent next starts.
+    /// Until an agent next succeeds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agent: Option<AgentEnding>,
 }

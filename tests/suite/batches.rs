@@ -361,3 +361,23 @@ fn a_tasks_id_means_the_session_that_the_batch_last_gave_it() {
         assert_eq!(answer("fix"), "+42");
     });
 }
+
+#[test]
+fn a_retry_that_is_interrupted_does_not_clear_a_failed_agent() {
+    as_each_user(|lab| {
+        project(lab);
+        let run = "test $PINFOLD_ATTEMPT = 2 && exec sleep 999; echo half >work; exit 1";
+        write(
+            lab,
+            &format!("[[task]]\nid = 't'\nattempts = 2\nrun = '{run}'\ncheck = [{{ name = 'green', run = 'true' }}]"),
+        );
+        let mut running = lab.pinfold_command(&BATCH).spawn().unwrap();
+        let session = lab.session("t");
+        session.wait_for_process("sleep");
+        session.ask("apply", &[]).fails(1, "its agent");
+        running.kill().unwrap();
+        running.wait().unwrap();
+        eventually("the stop", || session.status()["state"] == "stopped");
+        session.ask("apply", &[]).fails(1, "its agent");
+    });
+}
