@@ -44,7 +44,7 @@ pub fn digest<'a>(changes: impl IntoIterator<Item = &'a Change>) -> Id {
 /// Why a delivery that holds no work has failed. `None` while no agent has ended and the checks don't say that it is done.
 fn no_work(agent: Option<&AgentEnding>, verification: &Verification, has_set_up: bool) -> Option<String> {
     let checks = &verification.checks;
-    let beyond = if has_set_up { " beyond what the set-up wrote" } else { "" };
+    let beyond = if has_set_up { " beyond empty folders, and what the set-up and the services wrote" } else { "" };
     let hint = "(`allow_empty = true` accepts that)";
     if let Some(agent) = agent {
         Some(format!("its agent changed nothing{beyond} {hint}{}", last_line(&agent.output)))
@@ -61,13 +61,6 @@ fn read_in_source(header: &Header, path: &Text) -> std::io::Result<String> {
     std::io::read_to_string(file.take(LARGEST_FEATURES.0))
 }
 
-impl TaskState {
-    /// Whether a delivery holds more than the task's own set-up wrote.
-    pub fn has_work(&self, changes: &[Change]) -> bool {
-        !changes.is_empty() && self.set_up.is_none_or(|set_up| set_up != digest(changes))
-    }
-}
-
 impl Header {
     pub fn contract(&self) -> Result<&Contract> {
         self.task.as_ref().ok_or_else(|| {
@@ -80,6 +73,24 @@ impl Header {
 impl Session {
     pub fn record_task(&self, event: TaskEvent, via: &str) -> Result<()> {
         self.amend(Record::Task(TaskRecord { caller: caller(via), event }))
+    }
+
+    /// Whether a delivery holds a file that is neither as the task's set-up left it, nor one that its services write.
+    pub(crate) fn has_work(&self, task: &TaskState, changes: &[Change]) -> Result<bool> {
+        let (store, step) = (self.home.store(), "cannot read what the set-up wrote");
+        let set_up = task.set_up.map(|tree| store.root_of(tree)).transpose().context(step)?;
+        for change in changes {
+            let is_folder = change.before.iter().chain(&change.after).all(|entry| entry.folder().is_some());
+            if is_folder || task.verification.as_ref().is_some_and(|last| last.service_files.contains(&change.path)) {
+                continue;
+            }
+            let Some(set_up) = &set_up else { return Ok(true) };
+            let then = store.lookup(set_up, &change.path).context(step)?;
+            if then.as_ref().map(Entry::content) != change.after.as_ref().map(Entry::content) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// From the last verification, if that was of what would be delivered now. It runs nothing.
@@ -105,7 +116,7 @@ impl Session {
         let agent = task.agent.as_ref().filter(|ending| ending.digest == now);
         let agent_failure = if let Some(failure) = agent.and_then(|ending| ending.failure.as_ref()) {
             Some(format!("its agent: {failure}"))
-        } else if contract.allow_empty || task.has_work(&changes) {
+        } else if contract.allow_empty || self.has_work(task, &changes)? {
             None
         } else {
             no_work(agent, &verification, !changes.is_empty())

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::prepare::end_jobs;
 use super::verify::examine;
 use super::{judge, prepare, shell};
 use crate::contract::Contract;
@@ -49,6 +50,10 @@ pub(super) fn attempts(
             }
             ran = Some(result?);
         }
+        // What a job wrote during the checks or after them would be delivered unchecked.
+        if !task.service.is_empty() || ran.as_ref().is_some_and(|ran| ran.answer.has_job) {
+            end_jobs(&mut client, |_| true)?;
+        }
         tell(&format!("verifying attempt {attempt}"));
         let verification = examine(session, options)?;
         // First, so that a crash between the two records can't leave a failed agent's work passed.
@@ -68,6 +73,7 @@ pub(super) fn attempts(
         if is_finished(task, session, &judgement)? {
             return client.stop(false).map(|_| judgement);
         }
+        prepare(session, &session.header()?, &mut client, false)?;
     }
 }
 

@@ -1,5 +1,6 @@
 //! Runs checks in a container of their own.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use super::shell::{self, Ran, Setback};
 use crate::contract::{Bound, Check};
 use crate::error::{Context, Result};
 use crate::session::{Session, StartOptions, Started};
-use crate::store::{Kind, TreeId};
+use crate::store::{Change, Kind, TreeId};
 use crate::text::Text;
 use crate::trace::{Artifact, Checked, Header, Verdict};
 use crate::workspace::Patterns;
@@ -20,6 +21,8 @@ pub struct Trial {
     started: Started,
     /// Why nothing can be checked in it.
     unready: Option<Setback>,
+    /// The workspace just before the services started, if there are any.
+    before_services: Option<TreeId>,
 }
 
 impl Drop for Trial {
@@ -33,9 +36,31 @@ impl Drop for Trial {
 impl Trial {
     /// See [`Session::trial`].
     pub fn start(session: &Session, header: &Header, tree: Option<TreeId>, options: &StartOptions) -> Result<Self> {
-        let mut trial = Self { started: session.trial(header, tree, options)?, unready: None };
-        trial.unready = prepare::set_up(&trial.started.session, &mut trial.started.client, header.contract()?, true)?;
+        let mut trial = Self { started: session.trial(header, tree, options)?, unready: None, before_services: None };
+        let (Started { session, client, .. }, contract) = (&mut trial.started, header.contract()?);
+        trial.unready = prepare::setup(session, client, contract)?;
+        if trial.unready.is_none() && !contract.service.is_empty() {
+            trial.before_services = Some(session.standing()?.tree);
+            trial.unready = prepare::start_services(session, client, contract, true)?;
+        }
         Ok(trial)
+    }
+
+    /// Those of `changes` whose files have been written here since the services started, even with the same bytes.
+    pub fn service_files(&self, changes: &[Change]) -> Result<BTreeSet<Text>> {
+        let Some(before) = self.before_services else { return Ok(BTreeSet::new()) };
+        let Started { session, header, .. } = &self.started;
+        let (store, now) = (session.contents(header)?.store, session.standing()?.tree);
+        let find = || {
+            let (before, now, mut written) = (store.root_of(before)?, store.root_of(now)?, BTreeSet::new());
+            for Change { path, .. } in changes {
+                if store.lookup(&before, path)? != store.lookup(&now, path)? {
+                    written.insert(path.clone());
+                }
+            }
+            std::io::Result::Ok(written)
+        };
+        find().context("cannot read what the services wrote")
     }
 
     pub fn baseline(&mut self) -> Result<Checked> {

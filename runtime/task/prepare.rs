@@ -7,7 +7,7 @@ use super::shell::{self, Setback};
 use crate::contract::{self, Contract};
 use crate::error::{Error, Result};
 use crate::policy::Span;
-use crate::session::{CallRequest, Client, Session, digest};
+use crate::session::{CallRequest, Client, JobInfo, Session};
 use crate::text::last_line;
 use crate::trace::{Header, Standing, TaskEvent, Verdict};
 
@@ -29,11 +29,10 @@ pub fn prepare(session: &Session, header: &Header, client: &mut Client, has_new_
     let Some(contract) = &header.task else { return Ok(()) };
     let before = session.standing()?;
     let is_prepared = before.task.is_prepared;
-    let mut setback = if is_prepared {
-        start_services(session, client, contract, has_new_home)?
-    } else {
-        set_up(session, client, contract, has_new_home)?
-    };
+    let mut setback = if is_prepared { None } else { setup(session, client, contract)? };
+    if setback.is_none() {
+        setback = start_services(session, client, contract, has_new_home)?;
+    }
     if setback.is_none() && !is_prepared {
         setback = baseline(session, client, contract)?
             .filter(|setback| !contract.repairs_baseline || setback.verdict == Verdict::Blocked);
@@ -51,25 +50,19 @@ pub fn prepare(session: &Session, header: &Header, client: &mut Client, has_new_
 
 /// Keeps what the task's own commands have written since `before` from being taken for an agent's work.
 pub(super) fn record_set_up(session: &Session, header: &Header, before: &Standing) -> Result<()> {
-    let now = session.standing()?.tree;
-    if now == before.tree || before.task.has_work(&session.delivery(header, header.tree, before.tree)?.changes) {
+    let tree = session.standing()?.tree;
+    if tree == before.tree {
         return Ok(());
     }
-    let changes = session.delivery(header, header.tree, now)?.changes;
-    if before.task.has_work(&changes) {
-        session.record_task(TaskEvent::SetUp { digest: digest(&changes) }, "task")?;
+    let has_work = |tree| session.has_work(&before.task, &session.delivery(header, header.tree, tree)?.changes);
+    if !has_work(before.tree)? && has_work(tree)? {
+        session.record_task(TaskEvent::SetUp { tree }, "task")?;
     }
     Ok(())
 }
 
-pub(super) fn set_up(
-    session: &Session,
-    client: &mut Client,
-    contract: &Contract,
-    with_init: bool,
-) -> Result<Option<Setback>> {
-    optional(session, client, contract.setup.as_ref(), "setup")?
-        .map_or_else(|| start_services(session, client, contract, with_init), |setback| Ok(Some(setback)))
+pub(super) fn setup(session: &Session, client: &mut Client, contract: &Contract) -> Result<Option<Setback>> {
+    optional(session, client, contract.setup.as_ref(), "setup")
 }
 
 pub(super) fn baseline(session: &Session, client: &mut Client, contract: &Contract) -> Result<Option<Setback>> {
@@ -108,6 +101,21 @@ pub(super) fn start_services(
         }
     }
     Ok(None)
+}
+
+/// Ends the running jobs that `is_wanted` picks, and returns them. The last goes first, since a service may need those
+/// before it.
+pub(super) fn end_jobs(client: &mut Client, is_wanted: impl Fn(&JobInfo) -> bool) -> Result<Vec<JobInfo>> {
+    let jobs: Vec<_> = client.jobs()?.into_iter().rev().filter(is_wanted).collect();
+    for job in &jobs {
+        // One that has just ended by itself needs no ending.
+        if let Err(error) = client.kill_job(job.job)
+            && client.jobs()?.iter().any(|other| other.job == job.job)
+        {
+            return Err(error);
+        }
+    }
+    Ok(jobs)
 }
 
 fn optional(session: &Session, client: &mut Client, script: Option<&String>, what: &str) -> Result<Option<Setback>> {

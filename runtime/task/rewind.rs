@@ -1,9 +1,9 @@
 //! After a rollback or an undo, a task's services start again, on the workspace as it now is.
 
-use super::prepare::{record_set_up, start_services};
+use super::prepare::{end_jobs, record_set_up, start_services};
 use super::shell;
 use crate::error::{Error, Result};
-use crate::session::{Rewound, Session};
+use crate::session::{JobInfo, Rewound, Session};
 use crate::trace::Header;
 
 pub fn with_new_services(session: &Session, mut rewound: Rewound) -> Result<Rewound> {
@@ -24,18 +24,9 @@ pub fn with_new_services(session: &Session, mut rewound: Rewound) -> Result<Rewo
 fn restart(session: &Session, header: &Header, rewound: &mut Rewound) -> Result<()> {
     let (contract, before) = (header.contract()?, session.standing()?);
     let mut client = session.connect()?;
-    // The last first, since a service may need those before it.
-    for job in client.jobs()?.into_iter().rev() {
-        if contract.service.iter().any(|service| shell::is_running(&job, &service.run)) {
-            // One that has just ended by itself needs no ending.
-            if let Err(error) = client.kill_job(job.job)
-                && client.jobs()?.iter().any(|other| other.job == job.job)
-            {
-                return Err(error);
-            }
-            rewound.still_running.retain(|stale| stale.job != job.job);
-        }
-    }
+    let is_service = |job: &JobInfo| contract.service.iter().any(|service| shell::is_running(job, &service.run));
+    let ended = end_jobs(&mut client, is_service)?;
+    rewound.still_running.retain(|stale| ended.iter().all(|job| job.job != stale.job));
     let setback = start_services(session, &mut client, contract, false)?;
     record_set_up(session, header, &before)?;
     if let Some(setback) = setback {

@@ -24,8 +24,13 @@ pub(super) fn examine(session: &Session, options: &StartOptions) -> Result<Verif
     let reviewed = review(contract, header.source.as_path(), &session.contents(&header)?, &changes)
         .context("cannot review the changes")?;
     let evidence = session.trace_path().with_file_name("artifacts").join(format!("step-{}", standing.step));
-    let checks = run_checks(session, &header, Some(standing.tree), &contract.check, Some(&evidence), options)?;
-    Ok(Verification { step: standing.step, checks, ..reviewed })
+    let mut verification = Verification { step: standing.step, ..reviewed };
+    if !contract.check.is_empty() {
+        let (checks, trial) =
+            check_in_trial(session, &header, Some(standing.tree), &contract.check, Some(&evidence), options)?;
+        (verification.checks, verification.service_files) = (checks, trial.service_files(&changes)?);
+    }
+    Ok(verification)
 }
 
 /// The result for the work as it is now, without running anything.
@@ -45,6 +50,17 @@ pub(super) fn run_checks(
     if checks.is_empty() {
         return Ok(Vec::new());
     }
+    Ok(check_in_trial(session, header, tree, checks, evidence, options)?.0)
+}
+
+fn check_in_trial(
+    session: &Session,
+    header: &Header,
+    tree: Option<TreeId>,
+    checks: &[Check],
+    evidence: Option<&Path>,
+    options: &StartOptions,
+) -> Result<(Vec<Checked>, Trial)> {
     let is_relative =
         |check: &Check| check.min.iter().chain(&check.max).any(|bound| matches!(bound, Bound::Relative(_)));
     let mut at_start = vec![None; checks.len()];
@@ -57,9 +73,10 @@ pub(super) fn run_checks(
     }
     let mut trial = Trial::start(session, header, tree, options)?;
     let folder = |number: usize| evidence.map(|evidence| evidence.join(format!("check-{number}")));
-    (1..)
+    let results = (1..)
         .zip(checks)
         .zip(at_start)
         .map(|((number, check), at_start)| trial.check(check, at_start, folder(number).as_deref()))
-        .collect()
+        .collect::<Result<_>>()?;
+    Ok((results, trial))
 }

@@ -1,11 +1,11 @@
 //! The records of a task, and where they leave it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::Caller;
-use crate::store::Id;
+use crate::store::{Id, TreeId};
 use crate::text::Text;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -13,9 +13,9 @@ use crate::text::Text;
 pub enum TaskEvent {
     /// `setup` and `baseline` have run, and work may begin.
     Prepared,
-    /// The delivery with this digest holds only what `setup`, the services and `baseline` wrote.
+    /// This step's tree holds only what `setup`, the services and `baseline` wrote.
     SetUp {
-        digest: Id,
+        tree: TreeId,
     },
     Note {
         kind: String,
@@ -73,6 +73,9 @@ pub struct AgentEnding {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Verification {
+    /// Delivered files that were written again beside the services while the checks ran, such as a log. They are no work.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub service_files: BTreeSet<Text>,
     /// Of the delivery that was checked.
     pub digest: Id,
     pub step: u64,
@@ -149,9 +152,9 @@ pub struct TaskState {
     /// What each attempt delivered, if it failed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rejected: Vec<Option<Id>>,
-    /// The digest of a delivery that is all the set-up's, and so is no work.
+    /// The workspace as the set-up left it, which is no work.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub set_up: Option<Id>,
+    pub set_up: Option<TreeId>,
     /// Until an agent next succeeds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agent: Option<AgentEnding>,
@@ -161,7 +164,7 @@ impl TaskState {
     pub(super) fn apply(&mut self, event: &TaskEvent) {
         match event {
             TaskEvent::Prepared => self.is_prepared = true,
-            TaskEvent::SetUp { digest } => self.set_up = Some(*digest),
+            TaskEvent::SetUp { tree } => self.set_up = Some(*tree),
             TaskEvent::AgentEnded(ending) => self.agent = Some(ending.clone()),
             TaskEvent::Note { .. } => {}
             TaskEvent::Claim { feature, step } => _ = self.claims.insert(feature.to_string(), *step),

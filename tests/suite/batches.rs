@@ -381,3 +381,31 @@ fn a_retry_that_is_interrupted_does_not_clear_a_failed_agent() {
         session.ask("apply", &[]).fails(1, "its agent");
     });
 }
+
+#[test]
+fn what_a_service_goes_on_writing_is_no_work_and_spoils_no_verdict() {
+    as_each_user(|lab| {
+        project(lab);
+        // Each agent and check waits until the log has grown.
+        let grown = "n=$(wc -l <log); until test $(wc -l <log) -gt $n; do sleep .01; done";
+        let tasks = format!(
+            r#"attempts = 2
+            service = [{{ name = 's', run = 'while :; do echo line >>log; sleep .02; done', ready = 'test -s log' }}]
+            check = [{{ name = 'green', run = '{grown}' }}]
+            [[task]]
+            id = 'idle'
+            run = '{grown}; mkdir -p .agent/cache'
+            [[task]]
+            id = 'dies'
+            run = 'echo half >half; exit 3'
+            [[task]]
+            id = 'retries'
+            run = '{grown}; test $PINFOLD_ATTEMPT = 1 || echo good >work'"#
+        );
+        write(lab, &tasks);
+        for options in [&[][..], &["--apply"]] {
+            assert_eq!(column(&batch(lab, options), "result"), json!(["failed", "failed", "passed"]));
+        }
+        assert_eq!(lab.host("cat work; test ! -e half"), "good");
+    });
+}
