@@ -42,7 +42,7 @@ pub(super) fn attempts(
         if let Some(script) = &task.run {
             let env = [format!("PINFOLD_ATTEMPT={attempt}"), format!("PINFOLD_FAILURES={told}")]
                 .map(|variable| Text(variable.into()));
-            let request = CallRequest { agent: true, env: env.into(), ..shell::request(script, None) };
+            let request = CallRequest { agent: true, env: env.into(), ..shell::strict_request(script, None) };
             let result = shell::run(&mut client, request);
             let state = session.task_state()?;
             if state.blocked.is_some() || (state.plan_waits() && session.header()?.is_planning(&state)) {

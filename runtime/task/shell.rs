@@ -40,7 +40,8 @@ pub fn is_running(job: &JobInfo, script: &str) -> bool {
 /// [`request`], for a script whose status is a verdict. If it has several lines, the first that fails ends it.
 ///
 /// `sh -e` alone lets `! a` and `a && b` fail unnoticed. So `strict.sh` has the shell itself find the lines on which a
-/// whole command ends, and follows each with `(exit $?)`, which `-e` does notice.
+/// whole command ends, and those inside blocks that begin with `!`. It follows each with a call that returns the same
+/// status, which `-e` does notice.
 pub fn strict_request(script: &str, timeout: Option<Span>) -> CallRequest {
     if !script.trim().contains('\n') {
         return request(script, timeout);

@@ -409,3 +409,14 @@ fn what_a_service_goes_on_writing_is_no_work_and_spoils_no_verdict() {
         assert_eq!(lab.host("cat work; test ! -e half"), "good");
     });
 }
+
+#[test]
+fn an_agent_that_is_missing_from_a_script_of_several_lines_fails_its_task() {
+    as_each_user(|lab| {
+        project(lab);
+        let run = "echo prompt >prompt\nmy-agnet <prompt\necho done";
+        write(lab, &format!("[[task]]\nid = 't'\nrun = '''\n{run}\n'''\ncheck = [{{ name = 'green', run = 'true' }}]"));
+        let reasons = batch(lab, &[])["tasks"][0]["reasons"].to_string();
+        assert!(reasons.contains("my-agnet: not found"), "{reasons}");
+    });
+}

@@ -315,6 +315,14 @@ fn a_check_of_several_lines_fails_at_its_first_failing_line() {
             ("for name in a b; do\n  test $name = b\ndone", "failed"),
             ("set +e\nfalse\n\n# kept\nexit $?", "failed"),
             ("if true; then\necho unclosed", "failed"),
+            ("for name in src/answer /dev/null; do\n  ! grep 0 $name\ndone", "failed"),
+            ("if true; then\n\t! grep -r 0 src # none\n  echo done\nfi", "failed"),
+            ("test -e src && exit 1\necho clean", "failed"),
+            ("test -e missing && exit 1\necho clean", "passed"),
+            (
+                "if\n  ! true\nthen exit 1; fi\nfind src \\\n  ! -name answer \\\n  -print\ntext='\n! a\n'\ntest ${#text} = 5",
+                "passed",
+            ),
             ("set +e\nfalse\ntest $? = 1", "passed"),
             ("# a comment\nfind src \\\n  ! -name answer >/tmp/found\ntest $(cat /tmp/found) = src", "passed"),
             (
