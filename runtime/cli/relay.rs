@@ -69,7 +69,10 @@ pub fn relay(home: &Home, client: &mut Client, request: CallRequest) -> Result<(
         let is_asking = prompt.descriptor().is_some();
         let stalled = if is_asking { None } else { sinks.write(&call) };
         if let Some(answer) = answer.take_if(|_| stalled.is_none() || interrupts > 0) {
-            return Ok((answer, kept));
+            return match sinks.failure {
+                Some(errno) => Err(errno).context("cannot write the output"),
+                None => Ok((answer, kept)),
+            };
         }
         // Output that can't be written yet holds the call back, unless it has been told to end.
         let wants_events = answer.is_none()
@@ -152,6 +155,8 @@ fn pass_input(call: &Call, input: &mut StandardInput, is_raw: bool) -> bool {
 #[derive(Default)]
 struct Sinks {
     queue: VecDeque<(Output, Vec<u8>)>,
+    /// Why output was lost, other than that its reader had gone.
+    failure: Option<Errno>,
     /// A pipe is opened again as non-blocking, so that signals get through while it is full.
     reopened: [std::cell::OnceCell<Option<OwnedFd>>; 2],
 }
@@ -174,7 +179,10 @@ impl Sinks {
                 Ok(written) => drop(bytes.drain(..written)),
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 // The command meets the closed pipe, as it would have outside.
-                Err(_) => {
+                Err(errno) => {
+                    if ![Errno::PIPE, Errno::CONNRESET].contains(&errno) {
+                        self.failure = Some(errno);
+                    }
                     call.send(Input::Close(stream), &[]);
                     continue;
                 }

@@ -70,3 +70,16 @@ fn output_and_errors_that_go_to_one_place_keep_their_order() {
         session.ask("replay", &[]).ok();
     });
 }
+
+#[test]
+fn output_that_cannot_be_written_fails_the_call() {
+    as_each_user(|lab| {
+        lab.write("f", "content");
+        let session = lab.start("");
+        for call in
+            [format!("exec {} -- echo hi", session.name), format!("read {} f", session.name), "run -- seq 99999".into()]
+        {
+            lab.try_host(&format!("$PINFOLD {call} >/dev/full")).fails(125, "cannot write the output: No space left");
+        }
+    });
+}
