@@ -21,6 +21,8 @@ const WRITE_DELAY: Duration = Duration::from_millis(5);
 /// A collection holds the store's lock for a moment at a time.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(300);
+/// The bytes that may pile up in memory while the disk or the lock is waited for.
+const MOST_UNWRITTEN: usize = 256 << 20;
 
 pub struct Recorder {
     progress: RefCell<Progress>,
@@ -35,6 +37,8 @@ struct Batch {
     records: Vec<(String, Record)>,
     /// The scripts that those name.
     blobs: Vec<Vec<u8>>,
+    /// Roughly.
+    bytes: usize,
 }
 
 struct TraceFile {
@@ -63,20 +67,27 @@ impl Recorder {
     /// Names a blob for the next record, and stores it before that is written.
     pub fn add_blob(&self, bytes: Vec<u8>) -> Id {
         let id = Id::of(&bytes);
-        self.unwritten.borrow_mut().blobs.push(bytes);
+        let mut unwritten = self.unwritten.borrow_mut();
+        unwritten.bytes += bytes.len();
+        unwritten.blobs.push(bytes);
         id
     }
 
     fn add(&self, record: Record) {
         self.progress.borrow_mut().apply(&record);
-        self.unwritten.borrow_mut().records.push((now(), record));
+        let mut unwritten = self.unwritten.borrow_mut();
+        unwritten.bytes += 1024;
+        if let Record::Process(process) = &record {
+            unwritten.bytes += process.argv.iter().map(|word| word.len() + size_of_val(word)).sum::<usize>();
+        }
+        unwritten.records.push((now(), record));
         self.has_unwritten.notify_one();
     }
 }
 
 impl TraceFile {
     fn write(&mut self, batch: Batch, store: &Store) -> Result<()> {
-        let Batch { mut records, blobs } = batch;
+        let Batch { mut records, blobs, .. } = batch;
         let stored = blobs.iter().try_for_each(|blob| store.put(blob).map(drop)).context("cannot store a script");
         let timed = records.iter_mut().map(|(time, record)| (std::mem::take(time), &*record));
         let written = stored.and_then(|()| self.appender.append(timed));
@@ -89,6 +100,9 @@ impl Supervisor {
     pub fn record(&self, record: Record) {
         let spends = matches!(record, Record::Step(_) | Record::Charge(_) | Record::Meters(_));
         self.recorder.add(record);
+        if self.recorder.unwritten.borrow().bytes > MOST_UNWRITTEN {
+            self.fail(Error::new("cannot write the trace as fast as the session adds to it"));
+        }
         if spends {
             self.announce_budgets();
         }

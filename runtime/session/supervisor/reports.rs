@@ -13,22 +13,13 @@ use crate::workspace::Room;
 
 /// Past this many, reading every file again is cheaper than remembering which were linked.
 pub const MOST_LINKED: usize = 200_000;
-/// Bytes of reports that may wait to be written.
-const MOST_UNWRITTEN: usize = 32 << 20;
 
 impl Supervisor {
     /// Runs until the guest has gone.
     pub async fn hear_guest(self: Rc<Self>) {
         let heard: Result<()> = async {
-            let mut heard_bytes = 0;
             while let Some((report, bytes)) = self.guest.receive().await.context("cannot understand the guest")? {
-                // A disk that can't keep up slows the guest down, so that records don't pile up in memory.
-                heard_bytes += size_of_record(&report) + bytes.len();
                 self.act_on(report, bytes)?;
-                if heard_bytes > MOST_UNWRITTEN {
-                    heard_bytes = 0;
-                    let _ = self.flush().await;
-                }
             }
             let or_engine =
                 if self.header.backend == crate::trace::Backend::Docker { ", or its engine stopped" } else { "" };
@@ -202,16 +193,6 @@ impl Supervisor {
         if let Err(error) = moved.await {
             tracing::warn!("cannot prepare a folder for renaming: {error}");
         }
-    }
-}
-
-/// Roughly.
-fn size_of_record(report: &Report) -> usize {
-    match report {
-        Report::Process(process) => {
-            1024 + process.argv.iter().map(|word| word.len() + size_of::<Text>()).sum::<usize>()
-        }
-        _ => 0,
     }
 }
 
