@@ -90,3 +90,16 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))";
         session.ask("jobs", &["--kill", &job]).ok();
     });
 }
+
+#[test]
+fn a_script_that_is_replaced_as_it_starts_needs_no_rule_for_env() {
+    as_each_user(|lab| {
+        lab.host(
+            "for shell in sh bash; do printf '#!/usr/bin/env %s\\necho ran\\n' $shell >by-$shell; done; chmod +x by-*",
+        );
+        let session =
+            lab.start("extends = 'minimal'\ncommands = { allow = ['python3', 'sh', 'bash'], workspace = true }");
+        let printed = session.exec(&["python3", "-c", SWAP, "by-sh", "by-bash"]).ok();
+        assert_eq!(printed.lines().collect::<BTreeSet<_>>(), ["ran"].into());
+    });
+}

@@ -311,6 +311,12 @@ impl<'a> Gate<'a> {
                 if exec.attempt.expected.is_none() {
                     attempt.bystanders.append(&mut exec.attempt.programs);
                 }
+                // A script of the session's was replaced by one that begins with `#!/usr/bin/env`, which needs no rule.
+                let is_env = attempt.programs.iter().flat_map(|program| &program.forms).any(|form| form.name == "env");
+                if is_env && exec.attempt.programs.first().is_some_and(|named| named.writable) {
+                    attempt.bystanders.append(&mut attempt.programs);
+                    attempt.programs.push(exec.attempt.programs.remove(0));
+                }
                 (exec.argv, exec.attempt) = (argv, attempt);
             }
             Err(_) => exec.attempt.unknowable = Some("it could not be identified"),
