@@ -47,8 +47,24 @@ pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
 
 /// The process that has this thread.
 pub fn process_of(tid: i32) -> Option<i32> {
+    status_field(tid, "Tgid:")?.parse().ok()
+}
+
+/// Whether a process has a handler for a signal.
+pub fn catches(pid: i32, signal: i32) -> bool {
+    let caught = status_field(pid, "SigCgt:").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    (1..=64).contains(&signal) && caught.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}
+
+/// Whether a task has a tracer other than this process.
+pub fn has_debugger(tid: i32) -> bool {
+    let tracer = status_field(tid, "TracerPid:").and_then(|pid| pid.parse().ok());
+    tracer.is_some_and(|pid: u32| pid != 0 && pid != std::process::id())
+}
+
+fn status_field(tid: i32, key: &str) -> Option<String> {
     let status = std::fs::read(format!("/proc/{tid}/status")).ok()?;
-    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+    String::from_utf8_lossy(&status).lines().find_map(|line| Some(line.strip_prefix(key)?.trim().into()))
 }
 
 pub fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
@@ -74,7 +90,6 @@ pub struct Status {
     pub started: u64,
     /// A bit for each of the signals 1 to 31.
     ignored: u64,
-    caught: u64,
 }
 
 impl Status {
@@ -83,7 +98,7 @@ impl Status {
         let length = rustix::io::read(std::fs::File::open(format!("/proc/{pid}/stat")).ok()?, &mut buffer).ok()?;
         let line = &buffer[..length];
         let (open, close) = (line.iter().position(|&byte| byte == b'(')?, line.iter().rposition(|&byte| byte == b')')?);
-        let fields: Vec<&str> = str::from_utf8(&line[close + 1..]).ok()?.split_ascii_whitespace().take(32).collect();
+        let fields: Vec<&str> = str::from_utf8(&line[close + 1..]).ok()?.split_ascii_whitespace().take(31).collect();
         let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
         Some(Self {
             name: line[open + 1..close].into(),
@@ -94,16 +109,11 @@ impl Status {
             threads: number(17)?,
             started: number(19)?,
             ignored: number(30)?,
-            caught: number(31)?,
         })
     }
 
     pub fn ignores(&self, signal: i32) -> bool {
         self.ignored & (1 << (signal - 1)) != 0
-    }
-
-    pub fn catches(&self, signal: i32) -> bool {
-        self.caught & (1 << (signal - 1)) != 0
     }
 }
 

@@ -17,8 +17,8 @@ use crate::trace::CallId;
 /// What becomes of one.
 pub enum Course {
     Proceed(Option<Report>),
-    /// It proceeds, and signals will then come to this process.
-    Signals(i32),
+    /// It proceeds, and signals will then come to these processes.
+    Signals(Vec<i32>),
     Ask(Question),
     Refuse(Report),
 }
@@ -45,9 +45,9 @@ pub fn course(kind: &Held, held: &Notification, call: CallId, workspace: Borrowe
                 .collect();
             if folders.is_empty() { Course::Proceed(None) } else { Course::Ask(Question::Rename(folders)) }
         }
-        Held::Timer(at) => restart::timer_target(held, at as usize).map_or(Course::Proceed(None), Course::Signals),
-        Held::Signal(at) => restart::signal_target(held, at as usize).map_or(Course::Proceed(None), Course::Signals),
-        Held::ChildHandler => restart::handler_target(held).map_or(Course::Proceed(None), Course::Signals),
+        Held::Timer(at) => Course::Signals(Vec::from_iter(restart::timer_target(held, at as usize))),
+        Held::Signal(at) => Course::Signals(restart::signal_targets(held, at as usize)),
+        Held::ChildHandler => Course::Signals(Vec::from_iter(restart::handler_target(held))),
         Held::Allocate => Course::Ask(Question::Space(held.args[3])),
         Held::Trace | Held::Exec { .. } => {
             let denial = Denial::new(

@@ -277,8 +277,8 @@ impl Guest<'_> {
                 report.iter().for_each(|report| self.uplink.send(report));
                 let _ = listener.proceed(&held);
             }
-            Course::Signals(pid) => {
-                self.gate.restart_calls_of(pid);
+            Course::Signals(pids) => {
+                pids.into_iter().for_each(|pid| self.gate.restart_calls_of(pid));
                 let _ = listener.proceed(&held);
             }
             Course::Refuse(report) => {

@@ -51,22 +51,15 @@ const HELD: &[(c_long, Held)] = &[
     (libc::SYS_setitimer, Held::Timer(1)),
     (libc::SYS_timer_settime, Held::Timer(2)),
     (libc::SYS_kill, Held::Signal(1)),
+    (libc::SYS_tkill, Held::Signal(1)),
     (libc::SYS_tgkill, Held::Signal(2)),
     (libc::SYS_rt_sigqueueinfo, Held::Signal(1)),
     (libc::SYS_rt_sigaction, Held::ChildHandler),
 ];
 
-/// The signals that programs send each other in the course of their work, and not to end it.
-const WORKING_SIGNALS: [i32; 8] = [
-    libc::SIGHUP,
-    libc::SIGUSR1,
-    libc::SIGUSR2,
-    libc::SIGALRM,
-    libc::SIGVTALRM,
-    libc::SIGPROF,
-    libc::SIGWINCH,
-    libc::SIGIO,
-];
+/// Signals whose sending is not held: those that no handler gets, the one with which Go preempts its own threads, and
+/// the C library's own two. The handlers of those restart calls.
+const HARMLESS_SIGNALS: [i32; 7] = [0, libc::SIGKILL, libc::SIGSTOP, libc::SIGCONT, libc::SIGURG, 32, 33];
 
 const REFUSED: &[c_long] = &[
     // Keyrings are not in any namespace, so these would reach the user's own.
@@ -196,7 +189,7 @@ pub fn program(setup: &Setup) -> Program {
     if restarts_calls(setup) {
         for (syscall, held) in HELD {
             if let Held::Signal(at) = held {
-                WORKING_SIGNALS.iter().for_each(|&signal| rule(*syscall, &[Is(*at, signal as u32)], Notify));
+                rule(*syscall, &HARMLESS_SIGNALS.map(|signal| IsNot(*at, signal as u32)), Notify);
             }
         }
         rule(libc::SYS_rt_sigaction, &[IsNull(1)], Allow);

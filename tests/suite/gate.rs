@@ -53,7 +53,7 @@ fn signals_do_not_fail_the_calls_that_the_gate_holds() {
     as_each_user(|lab| {
         lab.write("interrupted.py", include_str!("programs/interrupted.py"));
         let session = lab.start("");
-        for source in ["timer", "process", "children"] {
+        for source in ["timer", "process", "group", "children"] {
             assert_eq!(session.exec(&["python3", "interrupted.py", source]).ok(), "0", "{source}");
         }
         // Each job's SIGCHLD may come just as the shell execs.

@@ -24,11 +24,18 @@ pub fn timer_target(held: &Notification, setting: usize) -> Option<i32> {
     (repeats || is_soon).then_some(held.tid)
 }
 
-/// The process that a `kill` or its like is for, if that has a handler. `signal` is the position of the signal.
-pub fn signal_target(held: &Notification, signal: usize) -> Option<i32> {
-    let pid = held.args[0] as i32;
-    census::member(pid)?;
-    Status::of(pid)?.catches(held.args[signal] as i32).then_some(pid)
+/// The processes that a `kill` or its like is for, and that have a handler. `signal` is the position of the signal.
+pub fn signal_targets(held: &Notification, signal: usize) -> Vec<i32> {
+    let group_of = |pid| Status::of(pid).map(|status| status.group);
+    let in_group = |group| census::members().map(|member| member.pid).filter(|&pid| group_of(pid) == group).collect();
+    let mut targets: Vec<_> = match held.args[0] as i32 {
+        0 => in_group(group_of(held.tid)),
+        -1 => census::members().map(|member| member.pid).collect(),
+        group @ ..0 => in_group(Some(group.saturating_neg())),
+        pid => census::member(pid).map(|member| member.pid).into_iter().collect(),
+    };
+    targets.retain(|&pid| census::catches(pid, held.args[signal] as i32));
+    targets
 }
 
 /// The process whose `rt_sigaction` for SIGCHLD sets a handler that does not restart calls.

@@ -25,6 +25,7 @@ def work(name: str) -> None:
                 os.replace(f"{name}.new", f"{name}.last")
                 os.unlink(f"{name}.last")
                 os.posix_fallocate(file.fileno(), 0, 1)
+                os.kill(os.getpid(), signal.SIGWINCH)
                 os.execv("/no/such/program", ["program"])
             except FileNotFoundError:
                 pass
@@ -40,6 +41,7 @@ def have_children() -> None:
 
 
 signal.signal(signal.SIGALRM, count)
+signal.signal(signal.SIGRTMIN, count)
 if source == "timer":
     signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
 elif source == "children":
@@ -50,8 +52,9 @@ elif source == "children":
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 elif os.fork() == 0:
     parent = os.getppid()
+    signal.signal(signal.SIGRTMIN, signal.SIG_IGN)
     while os.getppid() == parent:
-        os.kill(parent, signal.SIGALRM)
+        os.kill(0 if source == "group" else parent, signal.SIGRTMIN)
         time.sleep(0.001)
     os._exit(0)
 while signals == 0:
@@ -60,7 +63,7 @@ work("main")
 # A thread that is made later, and is the only one to take the signals.
 thread = threading.Thread(target=work, args=["thread"])
 thread.start()
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM, signal.SIGRTMIN])
 thread.join()
 print(failures, flush=True)
 # An orderly exit would drop the handlers while the signals still come.
