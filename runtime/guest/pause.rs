@@ -1,4 +1,4 @@
-//! Holds every process still, for a rollback. SIGSTOP would do that too, but their parents would see
+//! Holds every process still, for a rollback or a count of the disk. SIGSTOP would do that too, but their parents would see
 //! it, and a shell would lose its foreground job.
 
 use std::collections::HashMap;
@@ -8,35 +8,41 @@ use super::gate::Tracer;
 use crate::sys::process::Event;
 use crate::sys::ptrace;
 
-/// Each task that has been asked to stop, and its stop once that has come.
 #[derive(Default)]
-pub struct Pause(HashMap<i32, Option<Event>>);
+pub struct Pause {
+    /// Each task that has been asked to stop, and its stop once that has come.
+    stops: HashMap<i32, Option<Event>>,
+    /// Whether some task is a debugger's, and so will never stop.
+    pub has_debugger: bool,
+}
 
 impl Pause {
     /// Keeps a stop for later. Returns whether it did.
     pub fn keeps(&mut self, tid: i32, event: Event) -> bool {
-        let is_stop = !event.has_ended();
-        if is_stop {
-            self.0.insert(tid, Some(event))
+        // A task that is leaving writes nothing more, and whoever killed it is waiting.
+        let is_kept = !event.has_ended() && !matches!(event, Event::Stopped { ptrace_event: ptrace::EVENT_EXIT, .. });
+        if is_kept {
+            self.stops.insert(tid, Some(event));
         } else {
-            self.0.remove(&tid)
-        };
-        is_stop
+            self.stops.remove(&tid);
+        }
+        is_kept
     }
 
-    /// Asks every new task to stop. Returns whether all are still. `is_held` knows those that are
+    /// Asks every new task to stop. Returns whether all that can be are still. `is_held` knows those that are
     /// waiting for the guest, and so can't stop and can't go on.
     pub fn tighten(&mut self, tracer: &mut Tracer, is_held: impl Fn(i32) -> bool) -> bool {
         let mut are_still = true;
         for tid in census::members().flat_map(|member| census::threads(member.pid)) {
-            match self.0.get(&tid) {
+            match self.stops.get(&tid) {
                 Some(Some(_)) => {}
                 _ if Status::of(tid).is_none_or(|status| status.state == b'Z') => {}
                 Some(None) => are_still &= is_held(tid) || waits_for_vfork(tid),
+                None if census::has_debugger(tid) => self.has_debugger = true,
                 None => {
                     are_still = false;
                     if tracer.attach(tid) && ptrace::interrupt(tid).is_ok() {
-                        self.0.insert(tid, None);
+                        self.stops.insert(tid, None);
                     }
                 }
             }
@@ -46,7 +52,7 @@ impl Pause {
 
     /// The stops that were kept.
     pub fn end(self) -> impl Iterator<Item = (i32, Event)> {
-        self.0.into_iter().filter_map(|(tid, event)| Some((tid, event?)))
+        self.stops.into_iter().filter_map(|(tid, event)| Some((tid, event?)))
     }
 }
 

@@ -52,6 +52,7 @@ pub fn serve(socket: UnixStream, setup: &Setup, oom_score: Option<File>) -> io::
         behind_openings: Vec::new(),
         agent_calls: AgentCalls::default(),
         pause: None,
+        postponed: Vec::new(),
     };
     guest.spawner.make_spare();
     loop {
@@ -101,6 +102,8 @@ struct Guest<'a> {
     behind_openings: Vec<Exec>,
     agent_calls: AgentCalls,
     pause: Option<Pause>,
+    /// Answers that came during the pause.
+    postponed: Vec<(u64, Ruling)>,
 }
 
 /// A syscall that waits for the supervisor's answer.
@@ -133,6 +136,8 @@ impl Guest<'_> {
                 None if gently => AgentCalls::warn(call),
                 None => AgentCalls::kill(call),
             },
+            // An answer could let a stopped task go.
+            Order::Answer { question, ruling } if self.pause.is_some() => self.postponed.push((question, ruling)),
             Order::Answer { question, ruling } => self.answer(question, ruling),
             Order::Release(call) => self.agent_calls.release(&mut self.gate.tracer, call),
             Order::Pause => {
@@ -140,7 +145,10 @@ impl Guest<'_> {
                 self.uplink.send(&Report::Paused(are_still));
             }
             Order::Resume => {
-                self.pause.take().into_iter().flat_map(Pause::end).for_each(|(tid, event)| self.observe(tid, event))
+                self.pause.take().into_iter().flat_map(Pause::end).for_each(|(tid, event)| self.observe(tid, event));
+                std::mem::take(&mut self.postponed)
+                    .into_iter()
+                    .for_each(|(question, ruling)| self.answer(question, ruling));
             }
             Order::Rules(rules) => self.gate.judge.set_rules(*rules),
             Order::Owner(port) => self.uplink.send(&Report::Owner(sockets::owner(port))),
@@ -226,8 +234,9 @@ impl Guest<'_> {
                     .chain(self.behind_siblings.iter().chain(&self.behind_openings).map(|exec| exec.held.tid))
                     .collect();
                 let is_held = |tid| waiting.contains(&tid) || self.agent_calls.is_held(tid);
-                if self.pause.get_or_insert_default().tighten(&mut self.gate.tracer, is_held) {
-                    return true;
+                let pause = self.pause.get_or_insert_default();
+                if pause.tighten(&mut self.gate.tracer, is_held) {
+                    return !pause.has_debugger;
                 }
             }
             std::thread::sleep(Duration::from_micros(100).max(began.elapsed() / 8));
