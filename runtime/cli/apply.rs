@@ -45,6 +45,12 @@ pub fn apply(context: &Context, args: Args) -> Result<()> {
     } else {
         report(context, &header, &applied)
     }
+    if args.dry_run && !args.force && header.task.is_some() {
+        let judgement = crate::task::judge(&session)?;
+        if !judgement.passed {
+            note(format_args!("it has not passed, so only --force applies it: {}", judgement.reasons.join("; ")));
+        }
+    }
     Ok(())
 }
 

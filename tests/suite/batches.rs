@@ -379,6 +379,7 @@ fn a_retry_that_is_interrupted_does_not_clear_a_failed_agent() {
         running.wait().unwrap();
         eventually("the stop", || session.status()["state"] == "stopped");
         session.ask("apply", &[]).fails(1, "its agent");
+        session.ask("apply", &["--dry-run"]).fails(0, "only --force applies it: its agent");
     });
 }
 
