@@ -31,7 +31,7 @@ pub fn mcp(context: &Context, args: Args) -> Result<()> {
     }
     let options = || StartOptions { via: "mcp".into(), ..start::spawning_options() };
     let earlier =
-        args.resume.then(|| args.start.name()).transpose()?.flatten().and_then(|name| context.home.existing(name));
+        args.resume.then(|| args.start.name()).transpose()?.flatten().and_then(|name| context.home.newest(name));
     let Started { session, header, client } = match earlier {
         Some(session) => {
             let (header, name) = (session.header()?, session.name());

@@ -99,6 +99,11 @@ impl Home {
         })
     }
 
+    /// The session with this name, or if it is a task's id, the newest session of that task.
+    pub(crate) fn newest(&self, name: SessionName) -> Option<Session> {
+        self.newest_of_task(&name).or_else(|| self.existing(name))
+    }
+
     pub fn existing(&self, name: SessionName) -> Option<Session> {
         Some(self.session_named(name)).filter(Session::exists)
     }
