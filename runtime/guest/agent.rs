@@ -17,6 +17,8 @@ pub struct AgentCalls(BTreeMap<CallId, AgentCall>);
 
 struct AgentCall {
     job: CallId,
+    /// The process group of a shell's pipeline.
+    pipeline: Option<i32>,
     running: HashSet<i32>,
     /// The process that is held at its exit.
     held: Option<i32>,
@@ -39,8 +41,20 @@ impl AgentCalls {
             .filter(is_beside)
             .map(|member| member.pid)
             .filter(|&other| join(other));
-        self.0.insert(call, AgentCall { job, running: others.chain([pid]).collect(), held: None });
+        self.0.insert(call, AgentCall { job, pipeline, running: others.chain([pid]).collect(), held: None });
         true
+    }
+
+    /// Adds a process to the open call of its pipeline, if there is one. A shell can still be forking the last commands
+    /// when the first have begun the call.
+    pub fn join(&mut self, tracer: &mut Tracer, job: CallId, pid: i32, pipeline: i32) -> Option<CallId> {
+        let is_open = |call: &AgentCall| call.job == job && call.pipeline == Some(pipeline) && !call.running.is_empty();
+        let (&id, call) = self.0.iter_mut().find(|(_, call)| is_open(call))?;
+        if census::mark(pid, job, id).is_err() || !tracer.follow(pid) {
+            return None;
+        }
+        call.running.insert(pid);
+        Some(id)
     }
 
     pub fn is_held(&self, pid: i32) -> bool {

@@ -312,6 +312,12 @@ impl Guest<'_> {
         if exec.call != exec.job || !self.gate.opens_call(&exec, agent) {
             return self.judge(exec);
         }
+        if let Some(group) = exec.group()
+            && let Some(call) = self.agent_calls.join(&mut self.gate.tracer, exec.job, pid, group)
+        {
+            exec.call = call;
+            return self.judge(exec);
+        }
         let is_same_pipeline = |asked: &Asked| matches!(asked, Asked::Opening(other) if other.group().is_some() && other.group() == exec.group());
         if agent == Agent::Shell && self.asked.values().any(is_same_pipeline) {
             return self.behind_openings.push(exec);

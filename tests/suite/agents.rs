@@ -127,6 +127,7 @@ fn an_interactive_shell_gets_a_step_for_each_command() {
         session.ask("rollback", &["1"]).ok();
         screen.press("\x1a");
         screen.expect("Stopped");
+        screen.expect("ready> ");
         screen.press("fg\r");
         eventually("the job to go on", || session.sh("ps -C sleep -o stat=").out.starts_with("S+"));
         screen.press("\x03");
@@ -140,6 +141,23 @@ fn an_interactive_shell_gets_a_step_for_each_command() {
             .map(|step| format!("{}: {}", step["outcome"].as_str().unwrap(), changes(step)))
             .collect();
         assert_eq!(typed, ["exited: A a", "exited: A b", "denied: ", "signaled: "]);
+    });
+}
+
+#[test]
+fn a_pipeline_is_one_call_however_slowly_the_shell_starts_it() {
+    as_each_user(|lab| {
+        let mut screen = Screen::open(lab, &["run", "--name", "s", "--env", "PS1=ready> ", "--", "bash", "--norc"]);
+        screen.expect("ready> ");
+        // The first commands are running long before the shell has forked the last.
+        screen.press(&format!("seq 3 {}| tee b\r", "| cat ".repeat(60)));
+        screen.expect("2\r\n3\r\n");
+        screen.expect("ready> ");
+        screen.press("exit\r");
+        assert_eq!(screen.close().0, 0);
+        let log = lab.session("s").log();
+        let typed: Vec<_> = log.iter().filter(|step| step["caller"]["via"] == "agent").map(changes).collect();
+        assert_eq!(typed, ["A b"]);
     });
 }
 
