@@ -186,23 +186,24 @@ impl CallRequest {
 
     /// Whether it is a shell that would wait for a person's commands.
     pub fn is_interactive_shell(&self) -> bool {
-        self.bare_shell_options().is_some_and(|options| self.terminal.is_some() || options.contains(&"-i".into()))
+        let Action::Exec(argv) = &self.action else { return false };
+        // The cheap test comes first, since the list of shells takes a twentieth of a short call's time to read.
+        (self.terminal.is_some() || argv.contains(&"-i".into())) && self.is_bare_shell()
     }
 
-    /// The options, if the command is a shell that is given nothing to run.
-    fn bare_shell_options(&self) -> Option<&[Text]> {
-        let Action::Exec(argv) = &self.action else { return None };
-        let (program, options) = argv.split_first()?;
-        let is_shell = Programs::known().shells.iter().any(|shell| shell.as_bytes() == program.file_name());
-        let has_nothing_to_run = options.iter().all(|option| option.starts_with(b"-"));
-        (is_shell && has_nothing_to_run).then_some(options)
+    /// Whether the command is a shell that is given nothing to run.
+    fn is_bare_shell(&self) -> bool {
+        let Action::Exec(argv) = &self.action else { return false };
+        let Some((program, options)) = argv.split_first() else { return false };
+        options.iter().all(|option| option.starts_with(b"-"))
+            && Programs::known().shells.iter().any(|shell| shell.as_bytes() == program.file_name())
     }
 
     pub(super) fn agent(&self) -> Option<Agent> {
         if !self.agent || !matches!(self.action, Action::Exec(_)) {
             return None;
         }
-        Some(if self.bare_shell_options().is_some() { Agent::Shell } else { Agent::ByRule })
+        Some(if self.is_bare_shell() { Agent::Shell } else { Agent::ByRule })
     }
 
     /// The tool and the arguments, as the trace has them.
