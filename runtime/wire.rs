@@ -19,6 +19,8 @@ const MOST_DESCRIPTORS: usize = 8;
 const MOST_WAITING_DESCRIPTORS: usize = 256;
 /// How much of a stream travels in one frame.
 pub const CHUNK: usize = 64 << 10;
+/// A buffer that one large frame has grown past this is given back. A stream of input frames stays within it.
+const LARGEST_KEPT: usize = 2 << 20;
 
 pub fn encode(message: &impl Serialize, bytes: &[u8]) -> Vec<u8> {
     let mut frame = Vec::with_capacity(256 + bytes.len());
@@ -82,7 +84,7 @@ impl Inbox {
     pub fn fill(&mut self, socket: impl AsFd) -> io::Result<bool> {
         self.buffer.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
-        if self.end == 0 && self.buffer.len() > 4 * CHUNK {
+        if self.end == 0 && self.buffer.len() > LARGEST_KEPT {
             self.buffer = Vec::new();
         }
         if self.end == self.buffer.len() {

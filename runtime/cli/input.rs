@@ -6,7 +6,7 @@
 use std::os::fd::OwnedFd;
 
 use rustix::buffer::spare_capacity;
-use rustix::fs::{FileType, SeekFrom};
+use rustix::fs::{FileType, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 use rustix::net::RecvFlags;
 use rustix::pipe::{PipeFlags, SpliceFlags};
@@ -15,8 +15,8 @@ use rustix::stdio::stdin;
 use crate::sys::fs;
 use crate::wire::CHUNK;
 
-/// Each piece costs a round trip, so a file, whose content is all there, goes in large ones.
-const FILE_PIECE: usize = 8 * CHUNK;
+/// The command waits for a round trip after each piece, so one that has read a [`CHUNK`] gets larger ones.
+const LARGE_PIECE: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct StandardInput {
@@ -31,6 +31,7 @@ enum Source {
     Pipe {
         reader: OwnedFd,
         writer: OwnedFd,
+        is_enlarged: bool,
     },
     File,
     Socket,
@@ -43,7 +44,7 @@ impl Source {
         Ok(match fs::file_type(&rustix::fs::fstat(stdin())?) {
             FileType::Fifo => {
                 let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-                Self::Pipe { reader, writer }
+                Self::Pipe { reader, writer, is_enlarged: false }
             }
             FileType::RegularFile if rustix::fs::tell(stdin()).is_ok() => Self::File,
             FileType::Socket => Self::Socket,
@@ -59,11 +60,19 @@ impl StandardInput {
             Some(source) => source,
             unknown => unknown.insert(Source::find()?),
         };
-        let mut piece = Vec::with_capacity(if matches!(source, Source::File) { FILE_PIECE } else { CHUNK });
+        let size = if self.taken < CHUNK as u64 { CHUNK } else { LARGE_PIECE };
+        if let Source::Pipe { writer, is_enlarged: is_enlarged @ false, .. } = source
+            && size == LARGE_PIECE
+        {
+            *is_enlarged = true;
+            // If the user's allowance for pipes is spent, the pieces just stay small.
+            let _ = rustix::pipe::fcntl_setpipe_size(writer, size).and_then(|_| enlarge(size));
+        }
+        let mut piece = Vec::with_capacity(size);
         let room = spare_capacity(&mut piece);
         match source {
-            Source::Pipe { reader, writer } => {
-                match rustix::pipe::tee(stdin(), writer, CHUNK, SpliceFlags::NONBLOCK)? {
+            Source::Pipe { reader, writer, .. } => {
+                match rustix::pipe::tee(stdin(), writer, size, SpliceFlags::NONBLOCK)? {
                     0 => 0,
                     _ => rustix::io::read(reader, room)?,
                 }
@@ -93,11 +102,10 @@ impl StandardInput {
 
     fn discard(&self, count: usize) -> Result<()> {
         match self.source.as_ref().ok_or(Errno::BADF)? {
-            Source::Pipe { reader, writer } => {
-                // Unlike a read, this never waits, whatever the mode of the descriptor.
-                if rustix::pipe::splice(stdin(), None, writer, None, count, SpliceFlags::NONBLOCK)? > 0 {
-                    rustix::io::read(reader, &mut vec![0; count][..])?;
-                }
+            Source::Pipe { .. } => {
+                // Unlike a read, this copies nothing and never waits, whatever the mode of the descriptor.
+                let null = rustix::fs::open("/dev/null", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+                rustix::pipe::splice(stdin(), None, null, None, count, SpliceFlags::NONBLOCK)?;
             }
             Source::File => drop(rustix::fs::seek(stdin(), SeekFrom::Current(count as i64))?),
             Source::Socket => drop(rustix::net::recv(stdin(), &mut vec![0; count][..], RecvFlags::DONTWAIT)?),
@@ -105,4 +113,11 @@ impl StandardInput {
         }
         Ok(())
     }
+}
+
+fn enlarge(size: usize) -> Result<()> {
+    if rustix::pipe::fcntl_getpipe_size(stdin())? < size {
+        rustix::pipe::fcntl_setpipe_size(stdin(), size)?;
+    }
+    Ok(())
 }

@@ -13,8 +13,11 @@ pub fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }
 
-/// Has the kernel send this process SIGIO whenever the other end of a non-blocking pipe is used. It must have a handler.
-pub fn signal_on_io(pipe: &OwnedFd) -> io::Result<()> {
+/// Sets whether the kernel sends this process SIGIO whenever the other end of a non-blocking pipe is used. It must have a handler.
+pub fn signal_on_io(pipe: &OwnedFd, is_wanted: bool) -> io::Result<()> {
+    if !is_wanted {
+        return Ok(rustix::fs::fcntl_setfl(pipe, rustix::fs::OFlags::NONBLOCK)?);
+    }
     // Whoever started this process may have blocked it.
     nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGIO).thread_unblock()?;
     // SAFETY: this request takes a process id by value.

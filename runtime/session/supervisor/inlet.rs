@@ -58,7 +58,11 @@ impl Inlet {
     pub fn offer(&self, bytes: Vec<u8>, is_secret: bool) {
         let mut next = self.next.borrow_mut();
         let piece = next.get_or_insert_default();
-        piece.bytes.extend(bytes);
+        if piece.bytes.is_empty() {
+            piece.bytes = bytes;
+        } else {
+            piece.bytes.extend(bytes);
+        }
         piece.is_secret |= is_secret;
         self.arrived.notify_one();
     }
@@ -127,10 +131,11 @@ impl Inlet {
         }
         // `poll` tells when a pipe has room, and never when it is empty. SIGIO comes after each read.
         let mut reads = signal(SignalKind::io())?;
-        reactor::signal_on_io(pipe.get_ref())?;
+        reactor::signal_on_io(pipe.get_ref(), true)?;
         while rustix::io::ioctl_fionread(pipe.get_ref())? > 0 {
             reads.recv().await;
         }
+        reactor::signal_on_io(pipe.get_ref(), false)?;
         self.close_piece();
         Ok(())
     }
