@@ -51,7 +51,9 @@ impl Supervisor {
     /// Counts while the processes go on, and gives up on that once they may have written all that was left.
     async fn may_be_over(&self) -> bool {
         let survey = self.survey(Wanted { files: true, writes: true, ..Wanted::default() }).await;
-        if self.disk.last_count_took() > SHORTEST_SLEEP && self.disk.may_be_filled_by(survey.written_bytes) {
+        // Without a figure for its writes, the growth is as likely another's, and a quick count tells without a pause.
+        let is_worth_pausing = survey.written_bytes > 0 || self.disk.last_count_took() > SHORTEST_SLEEP;
+        if is_worth_pausing && self.disk.may_be_filled_by(survey.written_bytes) {
             return true;
         }
         let disk = self.disk.clone();
