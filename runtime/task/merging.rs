@@ -60,7 +60,7 @@ impl Batch<'_> {
         for (index, session) in tasks.iter().rev() {
             let task = &self.tasks[*index];
             if seen.insert(what_is_checked(task)) {
-                let checks = run_checks(session, &session.header()?, None, &task.check, None, &options)?;
+                let (checks, _) = run_checks(session, &session.header()?, None, &task.check, None, &options)?;
                 if let Some(check) = checks.into_iter().find(|check| check.result != Verdict::Passed) {
                     return Err(Error::new(format!(
                         "merged, it fails the check {} of {}: {}",

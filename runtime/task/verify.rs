@@ -27,7 +27,7 @@ pub(super) fn examine(session: &Session, options: &StartOptions) -> Result<Verif
     let mut verification = Verification { step: standing.step, ..reviewed };
     if !contract.check.is_empty() {
         let (checks, trial) =
-            check_in_trial(session, &header, Some(standing.tree), &contract.check, Some(&evidence), options)?;
+            run_checks(session, &header, Some(standing.tree), &contract.check, Some(&evidence), options)?;
         (verification.checks, verification.service_files) = (checks, trial.service_files(&changes)?);
     }
     Ok(verification)
@@ -38,22 +38,8 @@ pub fn judge(session: &Session) -> Result<Judgement> {
     session.judge(&session.header()?, &session.standing()?)
 }
 
-/// See [`Session::trial`] for `tree`.
+/// See [`Session::trial`] for `tree`. Also returns the trial that they ran in.
 pub(super) fn run_checks(
-    session: &Session,
-    header: &Header,
-    tree: Option<TreeId>,
-    checks: &[Check],
-    evidence: Option<&Path>,
-    options: &StartOptions,
-) -> Result<Vec<Checked>> {
-    if checks.is_empty() {
-        return Ok(Vec::new());
-    }
-    Ok(check_in_trial(session, header, tree, checks, evidence, options)?.0)
-}
-
-fn check_in_trial(
     session: &Session,
     header: &Header,
     tree: Option<TreeId>,
