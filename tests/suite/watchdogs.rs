@@ -13,11 +13,9 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]); os.close(os.open('/d
 signal.sigwait([signal.SIGUSR1]); exec(sys.argv[1]); time.sleep(999)";
 const FILL_MEMORY: &str = "x = b'x' * (300 << 20)";
 
-/// The host's id of the oldest process of `program` whose last argument is `tag`.
-fn tagged(lab: &Lab, program: &str, tag: &str) -> i64 {
-    let find = || lab.try_host(&format!("pgrep -of '^{program} .*{tag}$'")).out.trim().parse().ok();
-    eventually(tag, || find().is_some());
-    find().unwrap()
+/// The host's id of the oldest process of `program` whose last argument is the session's name.
+fn find(lab: &Lab, program: &str, session: &Session) -> Option<i64> {
+    lab.try_host(&format!("pgrep -of '^{program} .*{}$'", session.name)).out.trim().parse().ok()
 }
 
 /// Starts a job that runs `code` when it gets SIGUSR1, and returns its id on the host.
@@ -25,14 +23,26 @@ fn waiting_job(lab: &Lab, session: &Session, code: &str) -> i64 {
     let tag = &session.name;
     session.ask("exec", &["--background", "--", "python3", "-c", ON_SIGNAL, code, tag]).ok();
     session.sh(&format!("until test -e /dev/shm/ready{tag}; do sleep .01; done")).ok();
-    tagged(lab, "python3", tag)
+    find(lab, "python3", session).unwrap()
 }
 
 /// Starts a call that goes on making records until its timeout, and returns its process's id on the host.
-fn endless_call(lab: &Lab, session: &Session) -> (Child, i64) {
-    let argv = ["--timeout", "5s", "--", "sh", "-c", "echo begun; while :; do sleep .1; done", &session.name];
-    let call = session.command("exec", &argv).spawn().unwrap();
-    (call, tagged(lab, "sh", &session.name))
+fn endless_call(lab: &Lab, session: &Session, seconds: u64) -> (Child, i64) {
+    let script = "echo begun; while :; do sleep .1; done";
+    let argv = ["--timeout", &seconds.to_string(), "--", "sh", "-c", script, &session.name];
+    let (mut call, mut found) = (session.command("exec", &argv).spawn().unwrap(), None);
+    eventually("the call", || {
+        found = find(lab, "sh", session);
+        found.is_some() || call.try_wait().unwrap().is_some()
+    });
+    match found {
+        Some(pid) => (call, pid),
+        // On a very busy machine it can time out before it is seen.
+        None => {
+            Ran::of(call).fails(124, "timeout");
+            endless_call(lab, session, 2 * seconds)
+        }
+    }
 }
 
 #[test]
@@ -42,7 +52,7 @@ fn limits_hold_while_the_store_is_locked() {
             (lab.start("limits.memory = '100MB'"), lab.start("limits.disk = '20MiB'"), lab.start(""));
         let fill_disk = "for n in range(8): open(f'/tmp/{n}', 'wb').write(bytes(8 << 20))";
         let greedy = [waiting_job(lab, &memory, FILL_MEMORY), waiting_job(lab, &disk, fill_disk)];
-        let (first, endless) = endless_call(lab, &time);
+        let (first, endless) = endless_call(lab, &time, 5);
 
         let store = File::open(lab.path("state/store")).unwrap();
         store.lock().unwrap();
@@ -78,7 +88,7 @@ fn limits_hold_while_the_disk_does_not_answer() {
     lab.host("truncate -s 64M ../disk; /sbin/mke2fs -qt ext4 ../disk; mkdir ../state; mount -o loop ../disk ../state; chmod 700 ../state");
     let _disk = SlowDisk(lab);
     let session = lab.start("");
-    let (call, endless) = endless_call(lab, &session);
+    let (call, endless) = endless_call(lab, &session, 5);
     lab.host("/sbin/fsfreeze -f ../state");
     eventually("the timeout", || !is_alive(endless));
     lab.host("/sbin/fsfreeze -u ../state");
@@ -92,7 +102,7 @@ fn calls_are_answered_when_the_container_stops_answering() {
     as_least_user(|lab| {
         let session = lab.start("");
         session.sh("echo kept >f").ok();
-        let (running, endless) = endless_call(lab, &session);
+        let (running, endless) = endless_call(lab, &session, 999);
         signal(session.guest().parse().unwrap(), Signal::STOP);
         let later = session.command("exec", &["--timeout", "1s", "--", "true"]).spawn().unwrap();
         Ran::of(running).fails(125, "stopped answering");
